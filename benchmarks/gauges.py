@@ -8,6 +8,7 @@ from time import perf_counter
 from benchmarks.task import Task
 
 SHORTEST_TIMING = 1e-3
+WARM_UP_SECONDS, WARM_UP_CALLS = 0.15, 50
 PATIENCE = 8
 
 
@@ -21,15 +22,9 @@ class Gauges:
 
     def steady(self, seconds: float) -> float:
         """The median time of a step, after a warm-up."""
-        if not self.calls:
-            self._time()
-            self.calls = 1
+        times = [] if self.calls else self._warm_up()
         deadline = perf_counter() + seconds
-        # Short calls are timed many at once, to hide the clock's own cost.
-        while (first := self._time(self.calls)) < SHORTEST_TIMING and not self.task.trains:
-            self.calls *= 4
-        times = [first]
-        while perf_counter() + times[-1] < deadline:
+        while not times or perf_counter() + times[-1] < deadline:
             times.append(self._time(self.calls))
         # Some networks learn too slowly to show it in the first two epochs.
         while self.losses and not self.losses[1] < self.losses[0] and len(times) < PATIENCE:
@@ -49,6 +44,24 @@ class Gauges:
 
     def memory_beyond_data(self) -> float:
         return self.peak_memory() - self.task.data_bytes
+
+    def _warm_up(self) -> list[float]:
+        """Returns the time of the second call, if that is too long to throw away.
+
+        The first call compiles. The next few still touch fresh pages, and new threads may share
+        a core until the system moves them.
+        """
+        self._time()
+        self.calls, deadline = 1, perf_counter() + WARM_UP_SECONDS
+        if (second := self._time()) > WARM_UP_SECONDS:
+            return [second]
+        for _ in range(WARM_UP_CALLS):
+            if perf_counter() + second < deadline:
+                self._time()
+        # Short calls are timed many at once, to hide the clock's own cost.
+        while not self.task.trains and self._time(self.calls) < SHORTEST_TIMING:
+            self.calls *= 4
+        return []
 
     def _time(self, calls: int = 1) -> float:
         run = self.task.run

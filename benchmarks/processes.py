@@ -12,23 +12,28 @@ from typing import Any
 # Where set, these hold OpenBLAS to another processor's kernels, and slow NumPy and scikit-learn.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 THREAD_CAPS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC")
+TORCH_SETTINGS = {
+    # Two spinning threads that land on one core cost milliseconds for each operation.
+    "OMP_PROC_BIND": "true",
+    # Inductor's pool of compilers would start in the background, in the middle of a timing.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 
 
 class ContenderError(Exception):
     """A contender raised an exception, or its process died."""
 
 
-def environment(threads: int | None) -> dict[str, str]:
+def environment(library: str, threads: int | None) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in UNSET}
-    # Inductor's pool of compilers would start in the background, in the middle of a timing.
-    variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    variables |= TORCH_SETTINGS if library == "torch" else {}
     return variables | (dict.fromkeys(THREAD_CAPS, str(threads)) if threads else {})
 
 
 class Worker:
     """One process. `threads=None` leaves the number of threads to the library."""
 
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, library: str, threads: int | None) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", str(threads)],
@@ -36,7 +41,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self.log,
             cwd=Path(__file__).parent.parent,
-            env=environment(threads),
+            env=environment(library, threads),
         )
 
     @property
@@ -75,7 +80,7 @@ class Pool:
         if key in self.workers and not self.workers[key].alive:
             self.workers.pop(key).close()
         if key not in self.workers:
-            self.workers[key] = Worker(threads)
+            self.workers[key] = Worker(library, threads)
         return self.workers[key]
 
     def clear(self) -> None:

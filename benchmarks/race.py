@@ -12,7 +12,7 @@ from benchmarks.processes import ContenderError, Pool, Worker
 
 ROUNDS, QUICK_ROUNDS = 6, 2
 RIVALS = 2
-WITHIN_DOUBT = 1.7
+WITHIN_DOUBT = 2.0
 STILL_A_RIVAL = 1.3  # further behind the fastest peer, noise will not change the order
 SECONDS_FOR_AN_ENTRY = 3.0
 
@@ -68,9 +68,18 @@ class Race:
         return sorted(peers, key=lambda result: result.value)
 
     def doubtful(self) -> list[Result]:
-        """Peers that one disturbed turn may have kept out of the lead."""
+        """Peers that one disturbed turn may have kept out of the lead.
+
+        Threads suffer most from that, so a variant that is close on one gets another turn on all.
+        """
         peers = self.peers() if self.table.gauge == "steady" else []
-        return [result for result in peers[1:] if result.value <= WITHIN_DOUBT * peers[0].value]
+        close = [result for result in peers if result.value <= WITHIN_DOUBT * peers[0].value]
+        ways = {(result.entry.column, result.entry.variant) for result in close}
+        return [
+            result
+            for result in peers[1:]
+            if result.entry.threads != 1 and (result.entry.column, result.entry.variant) in ways
+        ]
 
     def finalists(self) -> list[Result]:
         subjects = [r for r in self.results if r.entry.column == SUBJECT and not r.error]
@@ -110,7 +119,7 @@ class Race:
     def read_fresh(self, result: Result) -> Any:
         whole = self.table.gauge == "whole_process"
         start = perf_counter()
-        with closing(Worker(result.entry.threads)) as worker:
+        with closing(Worker(result.entry.library, result.entry.threads)) as worker:
             self.build(worker, result)
             gauge = "first_call" if whole else self.table.gauge
             reading, losses = worker.ask("read", id(result), gauge)
