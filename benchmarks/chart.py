@@ -17,7 +17,7 @@ BAR, INK, MUTED = "#2b6cb0", "#1a202c", "#667085"
 def comparison(row: Record, unit: str) -> str:
     peer = row["fastest_peer"]
     own, other = (number(row["best"][name]["value"] / UNITS[unit]) for name in (SUBJECT, peer))
-    return f"{own} {unit}; {peer} {other} {unit}"
+    return f"{SUBJECT} {own} {unit}, {peer} {other} {unit}"
 
 
 def draw_bars(axes: Axes, rows: list[Record], unit: str) -> None:
