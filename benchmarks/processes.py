@@ -18,6 +18,9 @@ TORCH_SETTINGS = {
     # Inductor's pool of compilers would start in the background, in the middle of a timing.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
+# glibc hands large freed blocks back to the system, and the peers then pay for new pages in each
+# step: up to 40% of their time, and more in one run than in the next.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 class ContenderError(Exception):
@@ -33,7 +36,7 @@ def environment(library: str, threads: int | None) -> dict[str, str]:
 class Worker:
     """One process. `threads=None` leaves the number of threads to the library."""
 
-    def __init__(self, library: str, threads: int | None) -> None:
+    def __init__(self, library: str, threads: int | None, **variables: str) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self.process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", str(threads)],
@@ -41,7 +44,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self.log,
             cwd=Path(__file__).parent.parent,
-            env=environment(library, threads),
+            env=environment(library, threads) | variables,
         )
 
     @property
@@ -80,7 +83,8 @@ class Pool:
         if key in self.workers and not self.workers[key].alive:
             self.workers.pop(key).close()
         if key not in self.workers:
-            self.workers[key] = Worker(library, threads)
+            variables = {} if library == "canter" else KEEP_FREED_MEMORY
+            self.workers[key] = Worker(library, threads, **variables)
         return self.workers[key]
 
     def clear(self) -> None:
