@@ -1,0 +1,1 @@
+"""Scalar expressions: traced from NumPy code, simplified, differentiated and expanded."""
