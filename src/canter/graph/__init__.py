@@ -1,0 +1,1 @@
+"""The graph of array operations and its backward pass. Nothing here has an address."""
