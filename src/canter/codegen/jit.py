@@ -1,0 +1,88 @@
+"""From kernels to machine code in this process."""
+
+import itertools
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from canter.codegen.kernel import Kernel
+from canter.codegen.target import Target
+
+_library_numbers = itertools.count()
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of another thread's compilation.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Function:
+    """Machine code at `address`, which is freed with the last reference to its library."""
+
+    address: int
+    library: Any
+
+
+class Module:
+    """Kernels that are compiled together."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._module = ir.Module()
+        self._module.triple = target.triple
+
+    def kernel(self, name: str, arity: int) -> Kernel:
+        return Kernel(self._module, name, arity, self.target)
+
+    def __str__(self) -> str:
+        return str(self._module)
+
+    def _parsed(self) -> Any:
+        # No IR pass runs: kernels come vectorized and unrolled, and gain nothing from them.
+        parsed = llvm.parse_assembly(str(self))
+        parsed.data_layout = str(_machine(self.target).target_data)
+        if self.target.checked:
+            parsed.verify()
+        return parsed
+
+    def assembly(self) -> str:
+        with _lock:
+            return str(_machine(self.target).emit_assembly(self._parsed()))
+
+    def load(self) -> dict[str, Function]:
+        names = [function.name for function in self._module.functions if function.blocks]
+        with _lock:
+            builder = llvm.JITLibraryBuilder()
+            builder.add_object_img(_machine(self.target).emit_object(self._parsed()))
+            for name in names:
+                builder.export_symbol(name)
+            library = builder.add_current_process().link(
+                _engine(), f"canter{next(_library_numbers)}"
+            )
+        return {name: Function(library[name], library) for name in names}
+
+
+@cache
+def _machine(target: Target) -> Any:
+    if target.triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    # On Windows, "jit" asks for ELF objects, which are what the loader reads.
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@cache
+def _engine() -> Any:
+    return llvm.create_lljit_compiler()
