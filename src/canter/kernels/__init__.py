@@ -1,0 +1,1 @@
+"""Loops and tiles. Nothing here knows of layers or of the graph."""

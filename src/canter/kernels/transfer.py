@@ -1,0 +1,175 @@
+"""The only kernels that touch the caller's arrays. They never read or write past a row's end."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from canter.codegen.formulas import VectorFormulas
+from canter.codegen.kernel import Kernel
+from canter.codegen.target import Target
+from canter.codegen.values import FLOAT32, FLOAT64, INT64, UINT32, DType, Integer, Value
+from canter.codegen.views import View
+from canter.formula.expr import Expr
+from canter.kernels.protocol import Call, Context, Job
+from canter.kernels.tiling import operation_count
+
+_BYTE = np.dtype(np.uint8)
+_PREFETCH_BYTES = 4096
+
+
+@contextmanager
+def pieces(k: Kernel, size: int, lanes: int) -> Iterator[tuple[Integer, int]]:
+    """The start and width of vectors that cover `size` elements. The last may overlap."""
+    width = min(lanes, 1 << size.bit_length() - 1)
+    if size == width:
+        yield 0, width
+    else:
+        with k.loop(0, size, width) as start:
+            yield start.at_most(size - width) if size % width else start, width
+
+
+def _callers_row(call: Call, slot: int, row: Value) -> View:
+    return call.k.view(call.job[Job.DATA + slot] + row * call.job[Job.STRIDE + slot], _BYTE)
+
+
+def _decode(view: View, dtype: DType, width: int) -> Value:
+    """Numbers of any real type and byte order."""
+    size = dtype.itemsize
+    bits = view.as_type(np.dtype(f"u{size}")).load(width)
+    if not dtype.isnative:
+        bits = bits.call("bswap")
+    if (dtype.kind, size) == ("f", 2):
+        return _widen_half(bits.to(UINT32))
+    return bits if dtype.kind == "b" else bits.bits_as(dtype.newbyteorder("="))
+
+
+def _widen_half(bits: Value) -> Value:
+    """By hand: for processors without the instruction LLVM calls a library that may be absent."""
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size >= 0x7C00).select(size.match(224 << 23), 112 << 23)
+    subnormal = (size.to(FLOAT32) * 2.0**-24).bits_as(UINT32)
+    return ((size < 0x400).select(subnormal, normal) | (bits >> 15 << 31)).bits_as(FLOAT32)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Copies the chunk's rows from the caller's array, converting and checking them.
+
+    Operands: the target `[row][stride]`; the byte offset of each element in the caller's row;
+    and perhaps a shift and a scale for each. The last row is repeated to fill its panel.
+    """
+
+    slot: int
+    dtype: DType
+    size: int
+    stride: int
+    capacity: int
+    panel: int
+    contiguous: bool
+    valid: tuple[float, float] | None
+    whole: bool
+
+    def cycles(self, target: Target) -> float:
+        return self.capacity * (4 + self.size * (0.25 if self.contiguous else 2))
+
+    def emit(self, call: Call) -> None:
+        k, context, (target, offsets, *scaling) = call.k, call.context, call.operands
+        first, last = context[Context.FIRST], context[Context.ROWS] - 1
+        order, final = context[Context.ORDER], call.job[Job.ROWS] - 1
+        data, stride = call.job[Job.DATA + self.slot], call.job[Job.STRIDE + self.slot]
+        lanes, start_offset = k.target.lanes(target.dtype), offsets[0]
+        ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), 64)
+        shuffled = order > 0
+
+        def row_at(place: Value) -> View:
+            listed = k.view(shuffled.select(order + place * 8, context.address))[0]
+            return k.view(data + shuffled.select(listed, place) * stride, _BYTE)
+
+        with k.loop(*call.share(context[Context.PANELS] * self.panel)) as row:
+            place = first + row.at_most(last)
+            source, upcoming = row_at(place), row_at((place + ahead).at_most(final))
+            with pieces(k, self.size, lanes if self.contiguous else 1) as (start, width):
+                offset = (
+                    start_offset + start * self.dtype.itemsize
+                    if self.contiguous
+                    else offsets[start]
+                )
+                upcoming.at(offset).prefetch()
+                value = _decode(source.at(offset), self.dtype, width)
+                if scaling:
+                    shift, scale = (view.at(start).load(width) for view in scaling)
+                    value = (value.to(FLOAT64) - shift) * scale
+                target.at(row * self.stride + start).store(self._checked(call, value, target.dtype))
+
+    def _checked(self, call: Call, value: Value, dtype: DType) -> Value:
+        if self.valid is None:
+            return value
+        low, high = self.valid
+        if self.whole:
+            value = value.to(FLOAT64 if value.dtype.kind == "f" else INT64)
+        else:
+            value, largest = value.to(dtype), float(np.finfo(dtype).max)
+            low, high = max(low, -largest), min(high, largest)
+        good = value.call("fabs") <= high if low == -high != 0 else (value >= low) & (value <= high)
+        if self.whole:
+            value = good.select(value, low)  # so that it is safe as an index whatever happens next
+            good &= value.to(INT64).to(value.dtype).equals(value)
+        with call.k.when((~good).any()):
+            call.job[Job.BAD_DATA] = 1
+        return value
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """Copies the chunk's rows from the operand `[row][stride]` to the caller's array."""
+
+    slot: int
+    size: int
+    stride: int
+    capacity: int
+
+    def cycles(self, target: Target) -> float:
+        return self.capacity * (2 + self.size / 4)
+
+    def emit(self, call: Call) -> None:
+        k, (source,), first = call.k, call.operands, call.context[Context.FIRST]
+        start_row, stride = _callers_row(call, self.slot, first), call.job[Job.STRIDE + self.slot]
+        with k.loop(*call.share(call.context[Context.ROWS])) as row:
+            target = start_row.at(row * stride).as_type(source.dtype)
+            with pieces(k, self.size, k.target.lanes(source.dtype)) as (start, width):
+                target.at(start).store(source.at(row * self.stride + start).load(width))
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`formula` of each element of the caller's first array, into the second. A row is an element."""
+
+    formula: Expr
+    dtype: DType
+
+    def cycles(self, target: Target) -> float:
+        return math.inf  # the length is not known yet
+
+    def element_cycles(self, target: Target) -> float:
+        return max(operation_count(self.formula) / 3, 3) / target.lanes(self.dtype)
+
+    def emit(self, call: Call) -> None:
+        k, count, lanes = call.k, call.context[Context.ROWS], call.k.target.lanes(self.dtype)
+        source, target = (k.view(call.job[Job.DATA + slot], self.dtype) for slot in (0, 1))
+        formula = VectorFormulas([self.formula], self.dtype)
+
+        def compute(start: Value, width: int) -> None:
+            x = source.at(start).load(width)
+            target.at(start).store(formula.emit(k, width, lambda _: x)[0])
+
+        with k.either(count >= lanes) as (many, few):
+            with many:
+                # Whole cache lines of the target: the vectors at both ends overlap their neighbours.
+                early = target.address // self.dtype.itemsize % lanes
+                with k.loop(*call.share((count + early).ceil_div(lanes))) as number:
+                    compute((number * lanes - early).at_least(0).at_most(count - lanes), lanes)
+            with few, k.loop(*call.share(count)) as element:
+                compute(element, 1)

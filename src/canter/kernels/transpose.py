@@ -1,0 +1,46 @@
+"""Between the two layouts of a chunk: row by row, and in panels with samples in the lanes."""
+
+from dataclasses import dataclass
+
+from canter.codegen.target import Target
+from canter.kernels.protocol import Call, Context
+from canter.kernels.shuffles import transposed
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Operands: rows `[row][stride]`, then panels `[panel][size][sample]`.
+
+    `stride` and `panel` are whole vectors.
+    """
+
+    size: int
+    stride: int
+    panel: int
+    panels: int
+    to_panels: bool
+
+    def cycles(self, target: Target) -> float:
+        return 3 * self.stride * self.panel * self.panels / (target.vector_bytes / 4)
+
+    def emit(self, call: Call) -> None:
+        k, (rows, panels) = call.k, call.operands
+        lanes = k.target.lanes(rows.dtype)
+        across, down = -(-self.size // lanes), self.panel // lanes
+        features = min(lanes, self.size)
+        with k.loop(*call.share(call.context[Context.PANELS] * down * across)) as square:
+            first = (square % across * lanes).at_most(self.size - features)
+            row = square // across * lanes
+            by_row = rows.at(row * self.stride + first)
+            by_feature = panels.at(
+                (row // self.panel * self.size + first) * self.panel + row % self.panel
+            )
+            row_views = [by_row.at(n * self.stride) for n in range(lanes)]
+            feature_views = [by_feature.at(n * self.panel) for n in range(features)]
+            sources, targets = (
+                (row_views, feature_views) if self.to_panels else (feature_views, row_views)
+            )
+            vectors = [view.load(lanes) for view in sources]
+            vectors += vectors[-1:] * (lanes - len(vectors))
+            for view, vector in zip(targets, transposed(vectors)):
+                view.store(vector)
