@@ -1,0 +1,101 @@
+"""Buffers, and where in them the elements of a node lie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from canter.codegen.values import DType
+from canter.graph.window import Padding
+from canter.kernels.nest import Access, Index
+from canter.kernels.protocol import Operand, Space
+from canter.memory import Array, Shape
+
+Row = tuple[Index, Index]
+"""A panel, and a sample in it."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    dtype: DType
+    space: Space
+    array: Array | None = None
+    """The memory, if it is not scratch."""
+    zeroed: bool = False
+    """It starts as zeros, and no other buffer shares its memory."""
+
+    @classmethod
+    def of(cls, array: Array) -> "Buffer":
+        return cls(array.size, array.dtype, Space.COMMON, array)
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.size, self.dtype, self.space)
+
+
+def strides_of(shape: Shape, last: int = 1) -> Shape:
+    return tuple(last * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    row_strides: tuple[int, int] = (0, 0)
+    offset: int = 0
+    zeros: Padding = ()
+    """The margins around the axes after the first that are known to hold zeros."""
+
+    def at(self, row: Row, coordinates: Sequence[Index]) -> Access:
+        """Coordinates of a larger shape broadcast."""
+        index = row[0] * self.row_strides[0] + row[1] * self.row_strides[1] + self.offset
+        for coordinate, size, stride in zip(
+            coordinates[::-1], self.shape[::-1], self.strides[::-1]
+        ):
+            index += coordinate * (stride if size > 1 else 0)
+        return Access(self.buffer, index)
+
+    def widened(self, margins: Padding) -> "Layout":
+        """With margins around the axes after the first; negative ones cut."""
+        sizes = (size + sum(pair) for size, pair in zip(self.shape[1:], margins))
+        offset = self.offset - sum(
+            pair[0] * stride for pair, stride in zip(margins, self.strides[1:])
+        )
+        return (
+            replace(self, shape=(self.shape[0], *sizes), offset=offset, zeros=())
+            if margins
+            else self
+        )
+
+    def sliced(self, start: int, step: int, length: int) -> "Layout":
+        """Along the first axis."""
+        shape, strides = (length, *self.shape[1:]), (self.strides[0] * step, *self.strides[1:])
+        return replace(
+            self, shape=shape, strides=strides, offset=self.offset + start * self.strides[0]
+        )
+
+    def transposed(self, order: Sequence[int]) -> "Layout":
+        shape, strides = (
+            tuple(values[axis] for axis in order) for values in (self.shape, self.strides)
+        )
+        return replace(self, shape=shape, strides=strides, zeros=())
+
+    def reshaped(self, shape: Shape) -> "Layout | None":
+        """The same memory in another shape, if that needs no copy."""
+        sizes, strides = (
+            squeezed(self.shape),
+            [s for s, n in zip(self.strides, self.shape) if n > 1],
+        )
+        if sizes == squeezed(shape):
+            remaining = iter(strides)
+            new = tuple(next(remaining) if size > 1 else 0 for size in shape)
+        elif tuple(strides) == strides_of(sizes, strides[-1]):
+            new = strides_of(shape, strides[-1])
+        else:
+            return None
+        return replace(self, shape=shape, strides=new, zeros=())
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,100 @@
+"""The order in which tasks run, where threads meet, and which buffers share memory."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from canter.codegen.target import Target
+from canter.kernels.protocol import Flag, Space
+from canter.lowering.layout import Buffer
+from canter.lowering.lower import Lowered
+from canter.lowering.tasks import Phase, Task
+from canter.memory import CACHE_LINE, SLACK, round_up
+
+_SOLO_CYCLES = 1500
+"""Less work than this is done sooner by one thread than a meeting of several would take."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: Task
+    flags: Flag
+    round: int
+    """Entries of one round may run at the same time, on different threads."""
+
+
+def schedule(lowered: Lowered, target: Target) -> list[Entry]:
+    """Each task as early as its data allows, so that independent ones share a meeting."""
+    levels: dict[Task, int] = {}
+    written: dict[Buffer | None, int] = defaultdict(int)
+    used: dict[Buffer, int] = defaultdict(int)
+    for task in lowered.tasks:
+        waits = [written[buffer] for buffer in task.reads] + [
+            used[buffer] for buffer in task.writes
+        ]
+        if lowered.guard and _commits(task):
+            waits.append(written[lowered.guard])
+        if task.routine is None:  # every process has to join its sums in the same order
+            waits.append(written[None])
+            written[None] = max(waits) + 1
+        levels[task] = level = 1 + max(waits, default=0)
+        written |= dict.fromkeys(task.writes, level)
+        used |= {buffer: max(used[buffer], level) for buffer in task.buffers}
+    return _with_meetings(
+        sorted(levels, key=lambda task: (task.phase, levels[task])), lowered, target
+    )
+
+
+def _commits(task: Task) -> bool:
+    return any(buffer.array is not None for buffer in task.writes)
+
+
+def _with_meetings(tasks: list[Task], lowered: Lowered, target: Target) -> list[Entry]:
+    entries: list[Entry] = []
+    unmet: list[Entry] = []
+    unchecked, number = lowered.guard is not None, 0
+    for task in tasks:
+        solo = task.routine is None or task.routine.cycles(target) < _SOLO_CYCLES
+        flags = Flag.SOLO if solo else Flag(0)
+        if entries and entries[-1].task.phase != task.phase:
+            unmet, number = [], number + 1
+        if unchecked and _commits(task):
+            flags, unchecked = flags | Flag.WAIT | Flag.CHECK, False
+        if any(
+            _conflict(task, other.task) and not flags & other.flags & Flag.SOLO for other in unmet
+        ):
+            flags |= Flag.WAIT
+        if flags & Flag.WAIT:
+            unmet, number = [], number + 1
+        entries.append(Entry(task, flags, number))
+        unmet.append(entries[-1])
+    return entries
+
+
+def _conflict(a: Task, b: Task) -> bool:
+    return not (a.writes.isdisjoint(b.buffers) and b.writes.isdisjoint(a.buffers))
+
+
+def place_scratch(entries: list[Entry], space: Space) -> tuple[dict[Buffer, int], int]:
+    """A byte offset for each scratch buffer of `space`, and the bytes that they take in all."""
+    lives: dict[Buffer, tuple[float, float]] = {}
+    for entry in entries:
+        for buffer in entry.task.buffers:
+            if buffer.space is space and buffer.array is None:
+                lasting = (
+                    buffer.zeroed or space is not Space.TEAM or entry.task.phase != Phase.SWEEP
+                )
+                first = lives.get(buffer, (entry.round,))[0]
+                lives[buffer] = (-1, len(entries) + 1) if lasting else (first, entry.round)
+    offsets: dict[Buffer, int] = {}
+    held: list[tuple[int, int, float]] = []
+    end = 0
+    for buffer, (first, last) in sorted(lives.items(), key=lambda item: item[1][0]):
+        held = sorted(block for block in held if block[2] >= first)
+        size, start = round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE), 0
+        for block_start, block_stop, _ in held:
+            if start + size <= block_start:
+                break
+            start = block_stop
+        offsets[buffer], end = start, max(end, start + size)
+        held.append((start, start + size, last))
+    return offsets, round_up(end + SLACK, 2 * CACHE_LINE)

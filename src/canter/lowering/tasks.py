@@ -1,0 +1,121 @@
+"""Units of a program: a `Task` is one kernel call, and a `Stage` is a nest still open to fusion."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import reduce
+from math import prod
+from typing import Any, Literal
+
+from canter.codegen.values import DType
+from canter.formula.expr import Expr, apply
+from canter.graph.nodes import Node
+from canter.kernels.nest import TOTAL, Access, Axis, Index, Nest, Place, at, indexed
+from canter.kernels.protocol import Routine
+from canter.kernels.tiles import Tiled
+from canter.kernels.tiling import operation_count
+from canter.lowering.layout import Buffer
+from canter.memory import Shape
+
+_UNROLLED_OPERATIONS = 200
+_UNROLLED_TERMS = 12
+
+
+class Phase(IntEnum):
+    BEFORE = 0  # once a step, from the weights alone
+    SWEEP = 1  # for each chunk
+    AFTER = 2  # once a step, from the sums over all chunks
+
+
+@dataclass(eq=False)
+class Task:
+    label: str
+    phase: Phase
+    routine: Routine | None
+    """None: sum the buffers over all processes."""
+    buffers: list[Buffer]
+    writes: set[Buffer]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return set(self.buffers)
+
+
+def is_short(axes: Sequence[Axis], term: Expr) -> bool:
+    """Whether a reduction is better written out than looped."""
+    count = prod(axis.size for axis in axes)
+    fixed = not any(axis.count for axis in axes)
+    return (
+        fixed and count <= _UNROLLED_TERMS and count * operation_count(term) <= _UNROLLED_OPERATIONS
+    )
+
+
+@dataclass(eq=False)
+class Stage:
+    """A nest that visits each element of `shape` once, so elementwise work can join it."""
+
+    label: str
+    phase: Phase
+    axes: tuple[Axis, ...]
+    shape: Shape | None
+    """Without its axes of length 1. None if nothing can join."""
+    batched: bool
+    coordinates: tuple[Index, ...]
+    reduced: tuple[Axis, ...] = ()
+    update: Expr = TOTAL
+    combine: Literal["add", "max"] = "add"
+    serial: tuple[Axis, ...] = ()
+    values: dict[Node, Expr] = field(default_factory=dict)
+    stores: dict[Access, Expr] = field(default_factory=dict)
+    """Those that nothing else reads are dropped in the end."""
+
+    def at(self, shape: Shape) -> list[Index]:
+        """The coordinates, for a shape that may have more axes of length 1."""
+        remaining = iter(self.coordinates)
+        return [next(remaining) if size != 1 else Index() for size in shape]
+
+    def loop(
+        self, axes: Sequence[Axis], term: Expr, combine: Literal["add", "max"] = "add"
+    ) -> Expr:
+        """The sum or maximum of `term` over `axes`, as the stage's one reduction."""
+        if all(axis.size == 1 and not axis.count for axis in axes):
+            return term
+        self.reduced, self.update, self.combine = tuple(axes), apply(combine, TOTAL, term), combine
+        return TOTAL
+
+    def fold(self, axes: Sequence[Axis], term: Expr, combine: Literal["add", "max"]) -> Expr:
+        return (self.unroll if is_short(axes, term) else self.loop)(axes, term, combine)
+
+    def unroll(self, axes: Sequence[Axis], term: Expr, combine: Literal["add", "max"]) -> Expr:
+        """The same, written out: a stage can hold any number of these."""
+        points = itertools.product(*(range(axis.size) for axis in axes))
+        terms = (at(term, {axis: Index((), n) for axis, n in zip(axes, point)}) for point in points)
+        return reduce(lambda a, b: apply(combine, a, b), terms)
+
+    def accesses(self) -> list[Any]:
+        return [
+            value
+            for value in indexed(self.update, *self.stores.values())
+            if not isinstance(value, Place)
+        ]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {access.operand for access in self.accesses()}
+
+    def task(self, dtype: DType, needed: Collection[Buffer]) -> Task | None:
+        stores = tuple(store for store in self.stores.items() if store[0].operand in needed)
+        if not stores:
+            return None
+        numbers: dict[Any, int] = {}
+
+        def numbered(value: Any) -> Any:
+            if isinstance(value, Place):
+                return value
+            return replace(value, operand=numbers.setdefault(value.operand, len(numbers)))
+
+        nest = Nest(dtype, self.axes, stores, self.reduced, self.update, self.combine, self.serial)
+        routine = Tiled(nest.with_leaves(numbered).simplified())
+        written: set[Any] = {access.operand for access, _ in stores}
+        return Task(self.label, self.phase, routine, list(numbers), written)

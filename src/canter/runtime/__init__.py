@@ -1,0 +1,1 @@
+"""Compiled programs, their memory, and the threads that run them."""
