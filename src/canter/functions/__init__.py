@@ -1,0 +1,1 @@
+"""Activators and losses: formulas with names and settings."""

@@ -1,0 +1,285 @@
+"""The built-in activators."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from canter import checks
+from canter.formula.tracing import Formula, call, gate, sine_ratio
+from canter.functions import activator as base
+from canter.functions.activator import Activator, BiasStart, activator
+from canter.functions.special import PReLU, RReLU, Softmax
+from canter.functions.traced import Traced
+from canter.layers.base import Layer
+
+Activation = Layer | str | Callable[..., Any]
+
+_SECOND_NAMES = {"σ": "sigmoid", "hardσ": "hardsigmoid", "logσ": "logsigmoid", "silu": "swish"} | {
+    f"{name}_activator": name for name in ("elu", "exp", "identity", "relu", "sigmoid")
+}
+
+
+class _Registry(dict[str, Activator]):
+    """Lists each activator once, and also answers to second names."""
+
+    def __missing__(self, name: str) -> Activator:
+        return self[_SECOND_NAMES[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in _SECOND_NAMES
+
+
+ACTIVATORS = _Registry()
+
+
+def _builtin(
+    function: Callable[..., Any], start: BiasStart | None = None, *bounds: float
+) -> Activator:
+    made = Activator(Traced.of(function, ("x",), builtin=True), start, bounds or (-np.inf, np.inf))  # type: ignore[arg-type]
+    return ACTIVATORS.setdefault(made.name, made)
+
+
+def _link(start: BiasStart, *bounds: float) -> Callable[[Callable[..., Any]], Activator]:
+    """A built-in activator whose bias starts from the targets, if they lie within `bounds`."""
+    return lambda function: _builtin(function, start, *bounds)
+
+
+def named(name: str, settings: dict[str, Any] | None = None) -> base.Activation:
+    if name == "softmax":
+        return softmax
+    if name not in ACTIVATORS:
+        raise ValueError(
+            f"There is no activator {name!r}. These exist: {', '.join(ACTIVATORS)}, softmax."
+        )
+    return ACTIVATORS[name].with_settings(**settings or {})
+
+
+def as_activator(given: Any) -> Layer:
+    """From an activator, its name, or a plain function."""
+    if isinstance(given, str):
+        given = named(given)
+    if given is ACTIVATORS["prelu"] or given is PReLU:
+        return PReLU()  # each use learns a slope of its own
+    if isinstance(given, Layer):
+        return given
+    if isinstance(given, type) or not callable(given):
+        raise TypeError(f"An activation is an activator, its name or a function, not {given!r}.")
+    return activator(given)
+
+
+def erf(x: Any) -> Any:
+    """The error function, for formulas and for arrays."""
+    return _erf(x)
+
+
+_erf = Activator(Traced.of(lambda x: call("erf", x), ("x",)))
+
+
+@_link(lambda mean, rows: mean)
+def identity(x: Formula) -> Any:
+    """x"""
+    return x
+
+
+@_link(lambda mean, rows: np.log(mean + 1 / rows), 0, np.inf)
+def exp(x: Formula) -> Any:
+    """eˣ"""
+    return np.exp(x)
+
+
+@_link(lambda mean, rows: np.log((mean * rows + 1) / ((1 - mean) * rows + 1)), 0, 1)
+def sigmoid(x: Formula) -> Any:
+    """1 / (1 + e⁻ˣ)"""
+    return call("sigmoid", x)
+
+
+@_link(lambda mean, rows: (mean + 1 / rows) + np.log(-np.expm1(-(mean + 1 / rows))), 0, np.inf)
+def softplus(x: Formula) -> Any:
+    """log(1 + eˣ)"""
+    return call("softplus", x)
+
+
+@_builtin
+def logsigmoid(x: Formula) -> Any:
+    """log σ(x)"""
+    return -softplus(-x)
+
+
+@_builtin
+def hardsigmoid(x: Formula, offset: float = 3) -> Any:
+    """clip((x + offset) / 6, 0, 1)"""
+    return np.clip((x + offset) / 6, 0, 1)
+
+
+@_builtin
+def hardtanh(x: Formula) -> Any:
+    """clip(x, −1, 1)"""
+    return np.clip(x, -1, 1)
+
+
+@_builtin
+def tanh(x: Formula) -> Any:
+    """tanh x"""
+    return np.tanh(x)
+
+
+@_builtin
+def relu(x: Formula) -> Any:
+    """max(0, x). Nair and Hinton (2010)."""
+    return np.maximum(x, 0)
+
+
+@_builtin
+def relu6(x: Formula) -> Any:
+    """clip(x, 0, 6)"""
+    return np.clip(x, 0, 6)
+
+
+@_builtin
+def leakyrelu(x: Formula, alpha: float = 0.01) -> Any:
+    """x if x > 0, else αx"""
+    return np.where(x <= 0, alpha * x, x)
+
+
+@_builtin
+def elu(x: Formula, alpha: float = 1) -> Any:
+    """x if x > 0, else α(eˣ − 1). Clevert, Unterthiner and Hochreiter (2015)."""
+    return np.where(x <= 0, alpha * np.expm1(x), x)
+
+
+@_builtin
+def selu(x: Formula) -> Any:
+    """1.0507 · elu(x, 1.6733). Klambauer et al. (2017)."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+@_builtin
+def celu(x: Formula, alpha: float = 1) -> Any:
+    """x if x > 0, else α(e^(x/α) − 1). Barron (2017)."""
+    return np.where(x <= 0, alpha * np.expm1(x / checks.number(alpha, "alpha", 0, ends="()")), x)
+
+
+@_builtin
+def gelu(x: Formula, approximate: str = "sigmoid") -> Any:
+    """x · σ(1.702x); with "none", x · Φ(x); or "tanh". Hendrycks and Gimpel (2016)."""
+    scale = math.sqrt(8 / math.pi)
+    openings = {
+        "sigmoid": sigmoid(1.702 * x),
+        "none": call("normal_cdf", x),
+        "tanh": sigmoid(x * (0.044715 * scale * (x * x) + scale)),
+    }
+    if approximate not in openings:
+        raise ValueError(f"approximate must be one of {list(openings)}, but is {approximate!r}.")
+    return gate(x, openings[approximate])
+
+
+@_builtin
+def swish(x: Formula, beta: float = 1) -> Any:
+    """x · σ(βx). Ramachandran, Zoph and Le (2017)."""
+    return gate(x, sigmoid(beta * x))
+
+
+@_builtin
+def softsign(x: Formula) -> Any:
+    """x / (1 + |x|)"""
+    rest = 1 / (1 + abs(x))  # far out, this form keeps the slope's digits
+    return np.where(x > 1, 1 - rest, np.where(x < -1, rest - 1, x * rest))
+
+
+@_builtin
+def logcosh(x: Formula) -> Any:
+    """log cosh x"""
+    grown = np.expm1(abs(x))
+    return np.where(abs(x) > 20, abs(x) - math.log(2), np.log1p(grown * (grown / (2 * grown + 2))))
+
+
+@_builtin
+def mish(x: Formula) -> Any:
+    """x · tanh(softplus x). Misra (2019)."""
+    grown = np.exp(np.minimum(x, 20))
+    square = grown * (grown + 2)  # tanh(log(1 + e)) is a fraction in e
+    return gate(x, square / (square + 2))
+
+
+@_builtin
+def tanhshrink(x: Formula) -> Any:
+    """x − tanh x"""
+    return x - np.tanh(x)
+
+
+@_builtin
+def one_minus_tanh(x: Formula) -> Any:
+    """1 − tanh x"""
+    return 2 * sigmoid(-2 * x)
+
+
+@_builtin
+def softshrink(x: Formula, lambd: float = 0.5) -> Any:
+    """x − λ above λ, x + λ below −λ, else 0"""
+    return np.where(
+        abs(x) <= checks.number(lambd, "lambd", 0), 0, np.where(x > 0, x - lambd, x + lambd)
+    )
+
+
+@_builtin
+def trelu(x: Formula, theta: float = 1) -> Any:
+    """x if x > θ, else 0"""
+    return np.where(x <= theta, 0, x)
+
+
+@_builtin
+def lisht(x: Formula) -> Any:
+    """x · tanh x. Roy et al. (2019)."""
+    return gate(x, np.tanh(x))
+
+
+@_builtin
+def hardswish(x: Formula) -> Any:
+    """x · hardsigmoid x. Howard et al. (2019)."""
+    return gate(x, hardsigmoid(x))
+
+
+@_builtin
+def gaussian(x: Formula) -> Any:
+    """e^(−x²)"""
+    return np.exp(-(x * x))
+
+
+@_builtin
+def gcu(x: Formula) -> Any:
+    """x · cos x. Noel et al. (2021)."""
+    return x * np.cos(x)
+
+
+@_builtin
+def squ(x: Formula) -> Any:
+    """x² + x"""
+    return x * (x + 1)
+
+
+@_builtin
+def ncu(x: Formula) -> Any:
+    """x − x³"""
+    return x * (1 - x * x)
+
+
+@_builtin
+def ssu(x: Formula) -> Any:
+    """π · s(x − π), with s(t) = sin t / t"""
+    return math.pi * sine_ratio(-np.sin(x), x - math.pi)
+
+
+@_builtin
+def dsu(x: Formula) -> Any:
+    """(π / 2)(s(x − π) − s(x + π)), with s(t) = sin t / t"""
+    # The difference in closed form, which does not cancel far from 0.
+    turned = np.where(x < 0, np.sin(x), -np.sin(x))
+    nearer = sine_ratio(turned, abs(x) - math.pi)
+    far = np.where(x < 0, -nearer, nearer) * math.pi**2 / (abs(x) + math.pi)
+    return np.where(abs(x) < 1, math.pi**2 * np.sin(x) / (math.pi**2 - x * x), far)
+
+
+rrelu, prelu, softmax = RReLU, PReLU, Softmax()
+ACTIVATORS.update(rrelu=rrelu(), prelu=prelu())

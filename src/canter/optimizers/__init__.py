@@ -1,0 +1,1 @@
+"""Update rules, their state and their schedules."""
