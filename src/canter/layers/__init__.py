@@ -1,0 +1,1 @@
+"""Layers compose array operations, and know nothing of the compiler."""
