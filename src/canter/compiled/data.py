@@ -1,0 +1,102 @@
+"""Arrays with the batch first, as programs read them, and what is wrong with them if a kernel objects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from canter.arrays import describe_cell
+from canter.graph.trace import INPUT, TARGET, WEIGHT
+from canter.lowering.feeds import Feed, Form
+from canter.memory import Array
+from canter.runtime.program import Program, form_of
+
+_BLOCK_ELEMENTS = 1 << 18
+_NAMES = {INPUT: "x", TARGET: "y", WEIGHT: "sample_weight"}
+
+
+class DataError(ValueError):
+    """A value in the data cannot be used."""
+
+
+@dataclass(frozen=True)
+class Data:
+    x: Array
+    y: Array | None = None
+    weights: Array | None = None
+    subset: Array | None = None
+    """The numbers of the rows to use, if not all."""
+
+    def __len__(self) -> int:
+        return len(self.x if self.subset is None else self.subset)
+
+    @property
+    def slots(self) -> dict[int, Array]:
+        arrays = {INPUT: self.x, TARGET: self.y, WEIGHT: self.weights}
+        return {slot: array for slot, array in arrays.items() if array is not None}
+
+    def forms(self) -> dict[int, Form]:
+        return {slot: form_of(array) for slot, array in self.slots.items()}
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal for data that the same program can read."""
+        return tuple((slot, array.shape[1:], form_of(array)) for slot, array in self.slots.items())
+
+    def arguments(self, output: Array | None = None) -> tuple[Array, ...]:
+        """One array for each slot. `x` fills those that the program does not touch."""
+        return tuple(
+            self.x if array is None else array for array in (self.x, output, self.y, self.weights)
+        )
+
+    def blocks(self, array: Array) -> Iterator[Any]:
+        """Indices that go through the rows in use, so few at a time that a copy of them is small."""
+        size = max(_BLOCK_ELEMENTS // max(array[:1].size, 1), 1)
+        for start in range(0, len(self), size):
+            yield (
+                slice(start, start + size)
+                if self.subset is None
+                else self.subset[start : start + size]
+            )
+
+
+def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
+    """Raise an error that names the first cell which the program's kernels refuse."""
+    for feed in program.lowered.feeds:
+        array = data.slots[feed.source.slot]
+        for rows in data.blocks(array) if feed.valid else ():
+            block = array[rows]
+            cells = block.reshape(len(block), -1)[:, feed.elements.ravel()]
+            for row, place in np.argwhere(_refused(cells, feed, dtype))[:1]:
+                number = rows.start + row if isinstance(rows, slice) else rows[row]
+                within = (
+                    np.unravel_index(feed.elements.flat[place], array.shape[1:])
+                    if array.ndim > 1
+                    else ()
+                )
+                raise DataError(
+                    f"{_NAMES[feed.source.slot]} holds {cells[row, place]} at "
+                    f"{describe_cell((number, *within))}, but must hold {_wanted(feed, dtype)}."
+                )
+    raise DataError("The data changed while it was being read, or another process has bad data.")
+
+
+def _refused(cells: Array, feed: Feed, dtype: np.dtype[Any]) -> Array:
+    assert feed.valid
+    with np.errstate(all="ignore"):
+        values = cells.astype(np.float64)
+        if feed.scaling:
+            values = (values - feed.scaling[0].ravel()) * feed.scaling[1].ravel()
+        values = values if feed.whole else values.astype(dtype)
+        good = np.isfinite(values) & (values >= feed.valid[0]) & (values <= feed.valid[1])
+        return ~(good & (values == np.round(values)) if feed.whole else good)  # type: ignore[no-any-return]
+
+
+def _wanted(feed: Feed, dtype: np.dtype[Any]) -> str:
+    assert feed.valid
+    low, high = feed.valid
+    if feed.whole:
+        return f"whole numbers from {low} to {high}"
+    if np.isfinite(high):
+        return f"numbers from {low} to {high}"
+    return f"finite numbers {f'of at least {low} ' if np.isfinite(low) else ''}that fit {dtype}, and no NaN"

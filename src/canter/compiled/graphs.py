@@ -1,0 +1,148 @@
+"""The graphs of a network: forward, with a loss, with gradients, and with an update."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from canter.compiled.data import Data
+from canter.formula.expr import Expr, leaf, steady_parts, substitute, walk
+from canter.functions.loss import Loss
+from canter.graph import nodes, ops
+from canter.graph.backward import backward
+from canter.graph.tensor import Tensor
+from canter.graph.trace import INPUT, WEIGHT, Trace, active, tracing
+from canter.layers.base import Layer
+from canter.memory import Shape
+from canter.optimizers.base import Optimizer, Rule
+from canter.parameter import Parameter
+
+FINITE = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss, and how a batch's rows and the weights enter it. The defaults are PyTorch's way.
+
+    A batch's loss is `(scale · Σ weight · row loss + penalty / 2 · Σ W²) / count`, where W are
+    the parameters with more than one axis.
+    """
+
+    loss: Loss
+    scale: float = 1.0
+    penalty: float | None = None
+    count_weights: bool = False
+    """The count is the sum of the batch's sample weights, not its number of rows."""
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.loss.key, self.scale, self.penalty is None, self.count_weights
+
+
+@dataclass
+class Settings:
+    """The numbers that Python works out for each step: formulas of settings and step counts."""
+
+    columns: dict[tuple[Expr, Parameter | None], nodes.Setting] = field(default_factory=dict)
+    """A formula that reads "steps" comes with a parameter whose steps it means."""
+
+    def column(self, formula: Expr, clock: Parameter | None = None) -> Tensor:
+        key = (formula, clock if leaf("steps") in walk(formula) else None)
+        return Tensor.of(
+            self.columns.setdefault(key, nodes.Setting((), False, (), len(self.columns)))
+        )
+
+    def named(self, name: str) -> Tensor:
+        return self.column(leaf(("setting", name)))
+
+
+@contextmanager
+def traced(
+    layer: Layer, shape: Shape, trace: Trace, checked: bool = False
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The input and the output, with the graph open for more."""
+    with tracing(trace):
+        x = Tensor.of(nodes.Input(shape, True, (), INPUT, FINITE if checked else None))
+        if not x.size:
+            raise ValueError(f"x has no features: its samples have shape {shape}.")
+        yield x, layer.forward(x).stored()
+
+
+def row_weights(data: Data) -> Any:
+    return (
+        1 if data.weights is None else Tensor.of(nodes.Input((), True, (), WEIGHT, (0, math.inf)))
+    )
+
+
+def summed_loss(loss: Loss, output: Tensor, data: Data, scale: float = 1) -> Tensor:
+    """The weighted sum of the rows' losses."""
+    assert data.y is not None
+    elements = loss.elements(output, loss.target(data.y.shape[1:], output.shape))
+    return ops.batch_sum(elements * (row_weights(data) * (scale / elements.size)), None)
+
+
+def loss_and_gradients(
+    objective: Objective,
+    output: Tensor,
+    data: Data,
+    parameters: Mapping[str, Parameter],
+    settings: Settings,
+) -> tuple[nodes.Node, dict[str, Tensor]]:
+    """The batch's loss times its number of rows, and the gradients of the loss itself."""
+    total, rows = summed_loss(objective.loss, output, data, objective.scale), ops.row_count()
+    weighted = objective.count_weights and data.weights is not None
+    # A batch without weight has no loss either, whatever it is divided by.
+    count: Any = ops.batch_sum(row_weights(data)) if weighted else rows
+    count = np.where(count > 0, count, 1) if weighted else count
+    penalized = {
+        k: p.tensor()
+        for k, p in parameters.items()
+        if objective.penalty is not None and len(p.shape) > 1
+    }
+    reported: Any = total
+    if penalized:
+        reported += (
+            settings.named("penalty") / 2 * reduce(add, ((w * w).sum() for w in penalized.values()))
+        )
+    report = (reported * (rows / count) if weighted else reported).node()
+    found = backward(total.node(), 1, [parameter.stored() for parameter in parameters.values()])
+    gradients = {key: found[parameter.stored()] for key, parameter in parameters.items()}
+    for key, weight in penalized.items():
+        gradients[key] += settings.named("penalty") * weight
+    return report, {key: gradient * (1 / count) for key, gradient in gradients.items()}
+
+
+def add_updates(
+    optimizer: Optimizer,
+    rule: Rule,
+    parameters: Mapping[str, Parameter],
+    gradients: dict[str, Any],
+    settings: Settings,
+) -> None:
+    """Assign the new weights and the optimizer's new state."""
+    if optimizer.clip_norm is not None:
+        norm = np.sqrt(
+            reduce(add, ((gradient * gradient).sum() for gradient in gradients.values()))
+        )
+        factor: Any = np.minimum(settings.named("clip_norm") / (norm + 1e-6), 1)
+        gradients = {key: gradient * factor.stored() for key, gradient in gradients.items()}
+    uniform = steady_parts(rule.results, lambda name: name == "steps" or name[0] == "setting")
+    clocks: dict[int, Parameter] = {}
+    for key, parameter in parameters.items():
+        memory = optimizer.memory[parameter]
+        clock, targets = (
+            clocks.setdefault(memory.missed, parameter),
+            [parameter, *memory.arrays.values()],
+        )
+        known = {leaf("weight"): parameter.tensor(), leaf("gradient"): gradients[key]}
+        known |= {leaf(("state", name)): state.tensor() for name, state in memory.arrays.items()}
+        known |= {part: settings.column(part, clock) for part in uniform}
+        replacements = {old: new.expr for old, new in known.items()}
+        for target, result in zip(targets, rule.results):
+            value = Tensor(substitute(result, replacements), parameter.shape, False)
+            active().assignments[target.stored()] = value.node()

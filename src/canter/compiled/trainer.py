@@ -1,0 +1,161 @@
+"""The program that trains: whole steps, many to a native call."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from canter.compiled.data import Data
+from canter.compiled.graphs import Objective, Settings, add_updates, loss_and_gradients, traced
+from canter.formula.expr import evaluate
+from canter.functions.loss import last_activation
+from canter.graph.trace import Graph, Trace
+from canter.kernels.protocol import Job
+from canter.layers.base import Layer
+from canter.memory import Array, address_of
+from canter.optimizers.base import Optimizer
+from canter.runtime import cores
+from canter.runtime.program import Frame, Program
+from canter.schedules import Schedule, rates, warmup
+
+_STRETCH_SECONDS = 0.025
+_TRIAL_SECONDS = 0.0005
+_MOST_STEPS = 1 << 14
+_ROWS, _TABLE, _STEP, _SEED = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Job.SEED))
+
+
+class Trainer:
+    """For one network, optimizer, objective and form of data. The network's lock guards it."""
+
+    def __init__(
+        self, network: Layer, trace: Trace, data: Data, rows: int, objective: Objective, optimizer: Optimizer,
+        *, outputs: bool = False, bfloat16: bool = False,
+    ) -> None:  # fmt: skip
+        self.settings, self.rule = Settings(), optimizer.rule()
+        with traced(network, data.x.shape[1:], trace, checked=True) as (_, output):
+            if trace.merges_batch and rows > 1:
+                raise ValueError(
+                    "Flatten(keep_batch=False) cannot be trained on batches. Use Flatten()."
+                )
+            self.parameters = {
+                key: p for key, p in network.state(trainable=True).items() if p.learned
+            }
+            if not self.parameters:
+                raise ValueError(
+                    "There is nothing to train: no layer has weights that are not frozen."
+                )
+            self.ending, self.shape = last_activation(output)[0], output.shape
+            loss, gradients = loss_and_gradients(
+                objective, output, data, self.parameters, self.settings
+            )
+            optimizer.begin(self.parameters, self.rule.state)
+            add_updates(optimizer, self.rule, self.parameters, gradients, self.settings)
+            graph = Graph(
+                trace.dtype, output.node() if outputs else None, loss, trace.assignments, guarded=True,
+                settings=len(self.settings.columns), distributed=trace.distributed, bfloat16=bfloat16,
+            )  # fmt: skip
+        self.program = Program.compile(graph, data.forms(), rows)
+        self.frame = Frame(self.program)
+        self.step_seconds = self.program.cycles / 2e9
+        self.revision, self._structure = optimizer.revision, self._structure_of(optimizer)
+        self._lines = np.empty((0, 0))
+        self._lines_from = self._lines_address = 0
+        self._lines_for: Any = None
+
+    def _structure_of(self, optimizer: Optimizer) -> tuple[Any, ...]:
+        missed = [optimizer.memory[parameter].missed for parameter in self.parameters.values()]
+        return optimizer.structure(), list(map(missed.index, missed))
+
+    def suits(self, optimizer: Optimizer) -> bool:
+        """Get ready for steps with `optimizer`, unless it has changed so much that this cannot."""
+        if self.frame.cap < cores.cap:
+            self.frame = Frame(self.program)
+        if optimizer.revision != self.revision:
+            optimizer.begin(self.parameters, self.rule.state)
+            if self._structure_of(optimizer) != self._structure:
+                return False
+            self.revision = optimizer.revision
+        return True
+
+    def table(self, optimizer: Optimizer, objective: Objective, count: int) -> Array:
+        """A line for each of the next `count` steps: room for its loss, and its settings."""
+        steps = np.arange(optimizer.steps, optimizer.steps + count)
+        values: dict[Any, Any] = {
+            ("setting", name): value for name, value in optimizer.numbers().items()
+        }
+        values["setting", "penalty"] = objective.penalty
+        values["setting", "lr"] = lr = rates(optimizer.lr, steps)
+        if callable(optimizer.lr) and not np.all(np.isfinite(lr) & (lr >= 0)):
+            raise ValueError(
+                f"The learning rate must be finite and not negative, but {optimizer.lr} gave {np.min(lr)}."
+            )
+        table = np.empty((count, 1 + len(self.settings.columns)))
+        for (formula, clock), setting in self.settings.columns.items():
+            if clock:
+                values["steps"] = steps + (1 - optimizer.memory[clock].missed)
+            table[:, 1 + setting.column] = evaluate(formula, values)
+        return table
+
+    def _line(self, optimizer: Optimizer, objective: Objective, count: int) -> int:
+        """Where the next `count` steps are in `_lines`, which runs ahead while settings stay put."""
+        line, unchanged = (
+            optimizer.steps - self._lines_from,
+            self._lines_for == (self.revision, objective.penalty),
+        )
+        if unchanged and 0 <= line <= len(self._lines) - count:
+            return line  # type: ignore[no-any-return]
+        ahead = (
+            min(8 * len(self._lines), 4096) if unchanged and _is_foreseeable(optimizer.lr) else 0
+        )
+        self._lines = self.table(optimizer, objective, max(count, ahead))
+        self._lines_from, self._lines_address = optimizer.steps, address_of(self._lines)
+        self._lines_for = self.revision, objective.penalty
+        return 0
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        objective: Objective,
+        seed: int,
+        step: int,
+        arrays: tuple[Array, ...],
+    ) -> tuple[int, float]:
+        """One step on all rows of `arrays`. Gives what `Frame.run` gives, and the summed loss."""
+        line, words, rows = self._line(optimizer, objective, 1), self.frame.words, len(arrays[0])
+        words[_TABLE] = self._lines_address + line * self._lines.strides[0]
+        words[_ROWS], words[_STEP], words[_SEED] = rows, step, seed
+        done = self.frame.run(rows, *arrays)
+        optimizer.steps += done > 0
+        return done, self._lines.item(line, 0)
+
+    def stretch(self) -> tuple[int, int]:
+        """The most steps for the next native call, and its threads."""
+        threads = self.program.pace.threads()
+        seconds = _TRIAL_SECONDS if self.program.pace.trying else _STRETCH_SECONDS
+        return min(max(int(seconds / self.step_seconds), 1), _MOST_STEPS), threads
+
+    def prepare(
+        self, optimizer: Optimizer, objective: Objective, words: Mapping[Job, int]
+    ) -> Array:
+        """Describe the next call. Gives the array in which its steps will leave their losses."""
+        count = words[Job.STEPS]
+        line = self._line(optimizer, objective, count)
+        self.frame.set(
+            {**words, Job.DONE: 0, Job.TABLE: self._lines_address + line * self._lines.strides[0]}
+        )
+        return self._lines[line : line + count, 0]
+
+    def run(self, arrays: tuple[Array, ...], rows: int, threads: int) -> int:
+        start = perf_counter()
+        done = self.frame.run(rows, *arrays, threads=threads)
+        if done > 0:
+            self.step_seconds = (perf_counter() - start) / done
+        return done
+
+
+def _is_foreseeable(lr: Any) -> bool:
+    """A user's function may depend on anything, so it is not asked before its time."""
+    return (
+        _is_foreseeable(lr.lr) if isinstance(lr, warmup) else isinstance(lr, Schedule | float | int)
+    )

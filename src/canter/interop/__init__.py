@@ -1,0 +1,1 @@
+"""Neighbouring libraries. Each module imports its own only when it is used."""

@@ -1,0 +1,115 @@
+"""How far a network's training has come, and snapshots of it."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from canter.compiled.graphs import Objective
+from canter.functions.losses import as_loss
+from canter.memory import Array, Shape
+from canter.optimizers.base import Optimizer
+from canter.optimizers.rules import Adam
+from canter.parameter import Parameter
+from canter.training.history import History
+
+if TYPE_CHECKING:
+    from canter.network import Network
+
+
+@dataclass
+class Standing:
+    seed: int
+    objective: Objective | None = None
+    optimizer: Optimizer | None = None
+    epoch: int = 0
+    """Counted over all calls of `fit`. It picks the order of the rows."""
+    place: int = 0
+    """The steps done in this epoch."""
+    partial: float = 0.0
+    """Their summed loss."""
+    steps: int = 0
+    """Counted over all calls and optimizers. It picks the random layers' draws."""
+    draws: int = 0
+    """Calls with `training=True`."""
+    columns: list[str] | None = None
+    """Of the frame that the network was fitted on."""
+    sample_shape: Shape | None = None
+    """Of that data, channels first."""
+
+    @classmethod
+    def new(cls, seed: int | None) -> "Standing":
+        return cls((int.from_bytes(os.urandom(8)) if seed is None else seed) % (1 << 63))
+
+    def objective_for(self, loss: Any) -> Objective:
+        if isinstance(loss, Objective):
+            return loss
+        if loss is not None:
+            return Objective(as_loss(loss))
+        if self.objective is None:
+            raise ValueError(
+                "A loss is needed the first time, such as loss=ct.mse or loss=ct.cross_entropy."
+            )
+        return self.objective
+
+    def optimizer_for(self, optimizer: Any) -> Optimizer:
+        if optimizer is None:
+            return self.optimizer or Adam(0.001)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"optimizer must be an object such as ct.Adam(0.001), not {optimizer!r}."
+            )
+        return optimizer
+
+
+@dataclass
+class Snapshot:
+    """Everything that training changes."""
+
+    standing: Standing
+    arrays: dict[Parameter, Array]
+    pristine: set[Parameter]
+    optimizer_steps: int
+    missed: dict[Parameter, int]
+
+    @classmethod
+    def of(
+        cls, network: "Network", optimizer: Optimizer | None, own: list[Parameter]
+    ) -> "Snapshot":
+        """With the arrays themselves, for these parameters and what the optimizer keeps for them."""
+        memory = optimizer.memory if optimizer else {}
+        if optimizer:
+            optimizer.settle()
+        kept = [*own, *(state for p in own if p in memory for state in memory[p].arrays.values())]
+        return cls(
+            replace(network.standing),
+            {parameter: parameter.array for parameter in kept},
+            {parameter for parameter in own if parameter.pristine},
+            optimizer.steps if optimizer else 0,
+            {parameter: remembered.missed for parameter, remembered in memory.items()},
+        )
+
+    @classmethod
+    def take(cls, network: "Network", optimizer: Optimizer) -> "Snapshot":
+        now = cls.of(network, optimizer, list(network.state(trainable=True).values()))
+        return replace(
+            now, arrays={parameter: array.copy() for parameter, array in now.arrays.items()}
+        )
+
+    def restore(self, network: "Network", optimizer: Optimizer | None) -> None:
+        vars(network.standing).update(vars(self.standing))
+        for parameter, values in self.arrays.items():
+            parameter.assign(values)
+            parameter.pristine = parameter in self.pristine
+        if optimizer:
+            optimizer.rewind(self.optimizer_steps, self.missed)
+
+
+@dataclass
+class Run:
+    """What one call of `fit` has done so far: what a checkpoint holds, beside the network."""
+
+    history: History
+    best: Snapshot | None = None
+    stopped: bool = False
+    first_epoch: int = 0
+    """The network's count of epochs when the call began."""
