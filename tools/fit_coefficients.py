@@ -1,4 +1,4 @@
-"""Write src/canter/formula/coefficients.py: `python tools/fit_coefficients.py`, then `ruff format`."""
+"""Write src/canter/formula/coefficients.py. Run `ruff format` afterwards."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import mpmath as mp
 
 mp.mp.dps = 60
 TAIL_RATE = 0.25
+TANH_FLAT = 8.5
 TOLERANCE = {32: 3e-7, 64: 1e-15}
 
 
@@ -39,6 +40,16 @@ def shortest_fit(function, low, high, tolerance):
     raise ValueError("no fit")
 
 
+def fraction_fit(function, high, degree):
+    """P and Q with P(0) = Q(0) = 1, so that P / Q equals `function` at points in (0, high)."""
+    count, powers = 2 * degree, range(degree, 0, -1)
+    # Chebyshev's points, drawn towards 0 so that the error of tanh is spread evenly.
+    points = [high * mp.sin(mp.pi / 2 * (n + 1) / (count + 0.5)) ** 3 for n in range(count)]
+    rows = [[x**n for n in powers] + [-function(x) * x**n for n in powers] for x in points]
+    found = list(map(float, mp.lu_solve(rows, [function(x) - 1 for x in points])))
+    return (*found[:degree], 1.0), (*found[degree:], 1.0)
+
+
 def parts(value, count, bits):
     """`count` numbers that sum to `value`; all but the last have only `bits` bits."""
     if count == 1:
@@ -55,6 +66,9 @@ def main():
         f"TAIL_RATE = {TAIL_RATE}",
         f"LN2 = { ({32: parts(mp.log(2), 2, 14), 64: parts(mp.log(2), 2, 40)}) }",
         f"PI = { ({32: parts(+mp.pi, 3, 10), 64: parts(+mp.pi, 3, 26)}) }",
+        "# tanh(x) / x as a fraction in x², up to x = TANH_FLAT, for float32",
+        f"TANH_FLAT = {TANH_FLAT}",
+        f"TANH = {fraction_fit(odd(mp.tanh), TANH_FLAT**2, 4)}",
         "FITS: dict[tuple[str, int], tuple[float, ...]] = {",
     ]
     for name, (function, low, high, meaning) in TARGETS.items():

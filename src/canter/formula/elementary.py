@@ -20,7 +20,7 @@ from canter.formula.tracing import Formula, call, expression, polynomial
 
 @dataclass(frozen=True)
 class Precision:
-    """The elementary functions for one float type. Each method expands the primitive of its name."""
+    """The elementary functions in one float type. A method expands the primitive of its name."""
 
     bits: int
     fraction_bits: int
@@ -67,6 +67,10 @@ class Precision:
         return ((scale - 0.5) + scale * (0.5 * part)) * 2
 
     def tanh(self, x: Any) -> Any:
+        if self.bits == 32:  # two short chains, which run side by side
+            square = np.minimum(x * x, coefficients.TANH_FLAT**2)
+            above, below = (polynomial(square, fit) for fit in coefficients.TANH)
+            return np.clip(x * above / below, -1, 1)
         flat = (self.fraction_bits + 4) * math.log(2) / 2
         scale, part = self._split_exp(np.clip(x, -flat, flat), doubled=True)
         grown = scale * part + (scale + scale - 1)
@@ -100,13 +104,17 @@ class Precision:
         return self._log(whole, excess)
 
     def pow(self, base: Any, exponent: Any) -> Any:
-        size = np.where(exponent == 0, 1, self.exp(exponent * self.log(abs(base))))
-        sign = np.where(self._round(exponent) == exponent, self._parity(exponent), math.nan)
+        neutral = (exponent == 0) | (abs(base) == 1)
+        size = np.where(neutral, 1, self.exp(exponent * self.log(abs(base))))
+        fractional = np.where(base == -math.inf, 1, math.nan)
+        sign = np.where(
+            self._is_whole(0.5 * exponent), 1, np.where(self._is_whole(exponent), -1, fractional)
+        )
         return np.where(base < 0, sign, 1) * size
 
-    def _parity(self, n: Any) -> Any:
-        """(-1)^n."""
-        return np.where(self._round(0.5 * n) == 0.5 * n, 1, -1)
+    def _is_whole(self, x: Any) -> Any:
+        least = 2.0**self.fraction_bits  # from here on, floats have no fraction
+        return (abs(x) >= least) | ((abs(x) + least) - least == abs(x))
 
     def _sine(self, x: Any, offset: float) -> Any:
         """sin(x + offset π)."""
@@ -114,7 +122,8 @@ class Precision:
         for part in self.pi:
             x = (n - offset) * -part + x
         x = np.clip(x, -2, 2)  # keeps the result bounded where x is too large to reduce
-        return np.clip(self._parity(n) * x * self._fit("sin", x * x), -1, 1)
+        turned = np.where(self._round(0.5 * n) == 0.5 * n, x, -x)
+        return np.clip(turned * self._fit("sin", x * x), -1, 1)
 
     def sin(self, x: Any) -> Any:
         return self._sine(x, 0)

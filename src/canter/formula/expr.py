@@ -1,5 +1,8 @@
 """The expression graph. Equal expressions are one object, so shared work is found by identity."""
 
+import math
+import os
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -30,6 +33,14 @@ class Expr:
 
 
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+# Two objects for one leaf would make a derivative miss its variable.
+_interning = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 def _intern(op: str, args: tuple[Expr, ...], value: Any = None) -> Expr:
@@ -37,7 +48,8 @@ def _intern(op: str, args: tuple[Expr, ...], value: Any = None) -> Expr:
     key = (op, value.hex() if op == "constant" else value, *map(id, args))
     found = _interned.get(key)
     if found is None:
-        found = _interned[key] = Expr(op, args, value)
+        with _interning:
+            return _interned.setdefault(key, Expr(op, args, value))
     return found
 
 
@@ -72,6 +84,8 @@ def _simplify(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return _simplify_product(op, a, b)
         case "div" if b is ONE or a is ZERO:
             return a
+        case "div" if b.op == "constant" and abs(math.frexp(b.value)[0]) == 0.5:
+            return apply("mul", a, constant(1 / b.value))  # exact for a power of two
         case "neg" if a.op == "neg":
             return a.args[0]
         case "abs" if a.op in ("neg", "abs"):

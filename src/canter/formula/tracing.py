@@ -37,6 +37,8 @@ class Formula:
             return operand
         if isinstance(operand, Real | np.bool_) or getattr(operand, "shape", None) == ():
             return Formula(constant(float(operand)))
+        if operand is None:
+            raise TraceError("A formula got None in place of a number. Does it lack a `return`?")
         raise TraceError(
             f"A formula acts on one number at a time, and cannot hold a {type(operand).__name__}."
         )
@@ -102,7 +104,20 @@ class Formula:
 
 
 def _refuse(name: str) -> NoReturn:
-    raise TraceError(f"A formula cannot use {name}. It can use: {', '.join(sorted(_FUNCTIONS))}.")
+    raise TraceError(
+        f"A formula cannot use {name}. It acts on one number at a time, as in "
+        f"np.where(x > 0, x, np.expm1(x)), and can use: {', '.join(sorted(_FUNCTIONS))}."
+    )
+
+
+def trace(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    """Call a user's function on formulas, and explain what these cannot do that arrays can."""
+    try:
+        return function(*arguments, **settings)
+    except (TypeError, AttributeError) as error:
+        if f"'{Formula.__name__}'" not in str(error):
+            raise
+        _refuse(f"indexing, the methods of arrays, or this operation ({error})")
 
 
 def as_number(expr: Expr) -> Expr:
@@ -184,6 +199,14 @@ def _power(base: Any, exponent: Any) -> Any:
     return half * half * base if fixed % 2 else half * half
 
 
+def _multiply(a: Any, b: Any) -> Any:
+    for mask, other in ((a, b), (b, a)):
+        if isinstance(mask, Formula) and mask.expr.op in CONDITIONS and isinstance(other, Formula):
+            # A product with a mask becomes a choice, which by itself would drop a NaN.
+            return np.where(mask | (other != other), other, 0)
+    return call("mul", a, b)
+
+
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for op, bound in (("max", a_min), ("max", min), ("min", a_max), ("min", max)):
         a = a if bound is None else call(op, a, bound)
@@ -192,7 +215,6 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 _PRIMITIVE_NAMES = {
     "subtract": "sub",
-    "multiply": "mul",
     "divide": "div",
     "negative": "neg",
     "absolute": "abs",
@@ -215,6 +237,7 @@ _PRIMITIVE_NAMES = {
 # Keyed by name, so that SciPy's erf, erfc, expit and ndtr work without being imported.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(call, op) for name, op in _PRIMITIVE_NAMES.items()},
+    "multiply": _multiply,
     "greater": lambda a, b: call("lt", b, a),
     "greater_equal": lambda a, b: call("le", b, a),
     "not_equal": lambda a, b: ~call("eq", a, b),
@@ -224,6 +247,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "power": _power,
+    "float_power": _power,
     "clip": _clip,
     "zeros_like": lambda x: x * 0,
     "ones_like": lambda x: x * 0 + 1,
