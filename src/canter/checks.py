@@ -1,8 +1,10 @@
-"""Checks of the numbers that users give as settings."""
+"""Checks of the values that users give as settings."""
 
 import math
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:
@@ -13,10 +15,17 @@ def whole(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
 def number(
     value: Any, name: str, low: float = -math.inf, high: float = math.inf, ends: str = "[]"
 ) -> float:
     """A finite number in the interval, whose `ends` are written as in mathematics."""
+    value = value[()] if isinstance(value, np.ndarray) else value
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     result = float(value)

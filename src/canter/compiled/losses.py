@@ -1,5 +1,6 @@
 """A loss called alone, on arrays."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,41 +11,60 @@ from canter.compiled.graphs import summed_loss
 from canter.compiled.passes import Pass, forward_size
 from canter.compiled.programs import remembered
 from canter.functions.activator import float_type
-from canter.functions.loss import Loss
+from canter.functions.loss import REDUCTIONS, Loss
 from canter.graph import nodes
 from canter.graph.tensor import Tensor
 from canter.graph.trace import INPUT, Graph, Trace, tracing
+from canter.memory import Array
 
 _passes: dict[Any, Pass] = {}
 
 
 def loss_alone(loss: Loss, outputs: Any, targets: Any, reduction: str) -> Any:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none", but is {reduction!r}.')
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {REDUCTIONS}, but is {reduction!r}.")
     x, y = as_array(outputs, "outputs"), as_array(targets, "targets")
     single = x.ndim == loss.sample_axes
-    x, y = (x[None], y.reshape(1) if y.size == 1 else y[None]) if single else (x, y)
-    if x.shape[:1] != y.shape[:1] or not x.size:
+    if single:
+        x, y = x[None], y.reshape(1) if y.size == 1 else y[None]
+    if x.shape[:1] != y.shape[:1] or not x.size or not x.ndim:
         raise ValueError(
-            f"outputs have shape {x.shape} and targets {y.shape}: both need the same rows, at least one."
+            f"outputs have shape {x.shape} and targets {y.shape}: "
+            "both need the same rows, at least one."
         )
-    if loss.linked and (x < 0).any():
-        raise ValueError(f"{loss.name} needs positive outputs, but the least is {x.min()}.")
-    data, dtype, rows = Data(x, y), float_type(x), forward_size(len(x))
-
-    def make() -> Pass:
-        with tracing(Trace(dtype)):
-            output = Tensor.of(nodes.Input(x.shape[1:], True, (), INPUT))
-            elements = loss.elements(output, loss.target(y.shape[1:], output.shape))
-            if reduction == "none":
-                return Pass.compile(Graph(dtype, elements.node()), data, rows)
-            total = summed_loss(loss, output, data, elements.size)
-            return Pass.compile(Graph(dtype, loss=total.node()), data, rows, size=elements.size)
-
-    compiled = remembered(_passes, (loss.key, data.key(), rows, reduction == "none"), make)
+    _check_range(loss, x)
+    data, each = Data(x, y), reduction == "none"
+    key = (loss.key, data.key(), forward_size(len(x)), each)
+    compiled = remembered(_passes, key, lambda: _compile(loss, data, each))
     elements, total = compiled.run(data)
     if elements is not None:
         return elements[0] if single else elements
-    return np.dtype(dtype).type(
-        total / (len(x) * compiled.notes["size"] if reduction == "mean" else 1)
-    )
+    return compiled.dtype.type(total / len(x) if reduction == "mean" else total * _size(loss, x))
+
+
+def _size(loss: Loss, x: Array) -> int:
+    """The number of loss values in a row."""
+    return math.prod(x.shape[1 + loss.sample_axes :])
+
+
+def _check_range(loss: Loss, x: Array) -> None:
+    if loss.linked and (x < 0).any():
+        raise ValueError(f"{loss.name} needs positive outputs, but the least is {np.nanmin(x)}.")
+    if loss.link and not (loss.linked or loss.reads_logits) and ((x < 0) | (x > 1)).any():
+        raise ValueError(
+            f"{loss!r} needs probabilities, but the outputs go from {np.nanmin(x)} to "
+            f"{np.nanmax(x)}. For logits, leave from_logits=True."
+        )
+
+
+def _compile(loss: Loss, data: Data, each: bool) -> Pass:
+    assert data.y is not None
+    dtype = float_type(data.x)
+    with tracing(Trace(dtype)):
+        output = Tensor.of(nodes.Input(data.x.shape[1:], True, (), INPUT))
+        if each:
+            target = loss.target(data.y.shape[1:], output.shape)
+            graph = Graph(dtype, loss.elements(output, target).node())
+        else:
+            graph = Graph(dtype, loss=summed_loss(loss, output, data).node())
+    return Pass.compile(graph, data, forward_size(len(data)))

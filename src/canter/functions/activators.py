@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,47 +22,49 @@ _SECOND_NAMES = {"σ": "sigmoid", "hardσ": "hardsigmoid", "logσ": "logsigmoid"
 }
 
 
-class _Registry(dict[str, Activator]):
-    """Lists each activator once, and also answers to second names."""
+class _Registry(dict[str, Any]):
+    """Lists each elementwise activator once. Also answers to second names, and to softmax."""
 
-    def __missing__(self, name: str) -> Activator:
-        return self[_SECOND_NAMES[name]]
+    def __missing__(self, name: str) -> Any:
+        return softmax if name == "softmax" else self[_SECOND_NAMES[name]]
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in _SECOND_NAMES
+        return super().__contains__(name) or name in _SECOND_NAMES or name == "softmax"
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 ACTIVATORS = _Registry()
 
 
-def _builtin(
-    function: Callable[..., Any], start: BiasStart | None = None, *bounds: float
-) -> Activator:
-    made = Activator(Traced.of(function, ("x",), builtin=True), start, bounds or (-np.inf, np.inf))  # type: ignore[arg-type]
-    return ACTIVATORS.setdefault(made.name, made)
+def _builtin(function: Callable[..., Any], start: BiasStart | None = None) -> Activator:
+    made = Activator(Traced.of(function, ("x",), builtin=True), start)
+    ACTIVATORS[made.name] = made
+    return made
 
 
-def _link(start: BiasStart, *bounds: float) -> Callable[[Callable[..., Any]], Activator]:
-    """A built-in activator whose bias starts from the targets, if they lie within `bounds`."""
-    return lambda function: _builtin(function, start, *bounds)
+def _link(*start: Any) -> Callable[[Callable[..., Any]], Activator]:
+    """A built-in activator whose bias starts from the targets: see `BiasStart`."""
+    return lambda function: _builtin(function, BiasStart(*start))
 
 
 def named(name: str, settings: dict[str, Any] | None = None) -> base.Activation:
-    if name == "softmax":
-        return softmax
     if name not in ACTIVATORS:
         raise ValueError(
             f"There is no activator {name!r}. These exist: {', '.join(ACTIVATORS)}, softmax."
         )
-    return ACTIVATORS[name].with_settings(**settings or {})
+    found: Activator = ACTIVATORS[name]
+    return found.with_settings(**settings) if settings else found
 
 
 def as_activator(given: Any) -> Layer:
     """From an activator, its name, or a plain function."""
     if isinstance(given, str):
         given = named(given)
-    if given is ACTIVATORS["prelu"] or given is PReLU:
-        return PReLU()  # each use learns a slope of its own
+    for kind in (PReLU, RReLU):
+        if given is kind or given is ACTIVATORS[kind.name]:
+            return kind()  # each use has fields and a slope of its own
     if isinstance(given, Layer):
         return given
     if isinstance(given, type) or not callable(given):
@@ -74,7 +77,7 @@ def erf(x: Any) -> Any:
     return _erf(x)
 
 
-_erf = Activator(Traced.of(lambda x: call("erf", x), ("x",)))
+_erf = Activator(Traced("erf", ("x",), lambda x: call("erf", x)))
 
 
 @_link(lambda mean, rows: mean)
@@ -110,7 +113,7 @@ def logsigmoid(x: Formula) -> Any:
 @_builtin
 def hardsigmoid(x: Formula, offset: float = 3) -> Any:
     """clip((x + offset) / 6, 0, 1)"""
-    return np.clip((x + offset) / 6, 0, 1)
+    return np.clip((x + offset) * (1 / 6), 0, 1)
 
 
 @_builtin
@@ -158,7 +161,9 @@ def selu(x: Formula) -> Any:
 @_builtin
 def celu(x: Formula, alpha: float = 1) -> Any:
     """x if x > 0, else α(e^(x/α) − 1). Barron (2017)."""
-    return np.where(x <= 0, alpha * np.expm1(x / checks.number(alpha, "alpha", 0, ends="()")), x)
+    if isinstance(alpha, Real) and alpha == 0:
+        raise ValueError("alpha must not be 0, as celu divides by it.")
+    return np.where(x <= 0, alpha * np.expm1(x * (1 / alpha)), x)
 
 
 @_builtin
@@ -218,9 +223,8 @@ def one_minus_tanh(x: Formula) -> Any:
 @_builtin
 def softshrink(x: Formula, lambd: float = 0.5) -> Any:
     """x − λ above λ, x + λ below −λ, else 0"""
-    return np.where(
-        abs(x) <= checks.number(lambd, "lambd", 0), 0, np.where(x > 0, x - lambd, x + lambd)
-    )
+    checks.number(lambd, "lambd", 0)
+    return np.where(abs(x) <= lambd, 0, np.where(x > 0, x - lambd, x + lambd))
 
 
 @_builtin
@@ -268,7 +272,7 @@ def ncu(x: Formula) -> Any:
 @_builtin
 def ssu(x: Formula) -> Any:
     """π · s(x − π), with s(t) = sin t / t"""
-    return math.pi * sine_ratio(-np.sin(x), x - math.pi)
+    return np.where(abs(x) == math.inf, 0, math.pi * sine_ratio(-np.sin(x), x - math.pi))
 
 
 @_builtin
@@ -278,7 +282,8 @@ def dsu(x: Formula) -> Any:
     turned = np.where(x < 0, np.sin(x), -np.sin(x))
     nearer = sine_ratio(turned, abs(x) - math.pi)
     far = np.where(x < 0, -nearer, nearer) * math.pi**2 / (abs(x) + math.pi)
-    return np.where(abs(x) < 1, math.pi**2 * np.sin(x) / (math.pi**2 - x * x), far)
+    near = math.pi**2 * np.sin(x) / (math.pi**2 - x * x)
+    return np.where(abs(x) < 1, near, np.where(abs(x) == math.inf, 0, far))
 
 
 rrelu, prelu, softmax = RReLU, PReLU, Softmax()

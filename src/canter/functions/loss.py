@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from canter.formula.tracing import instantiate
+import numpy as np
+
+from canter.formula.tracing import Formula, instantiate
 from canter.functions.activator import Activation
-from canter.functions.traced import Traced
+from canter.functions.traced import Traced, variant
 from canter.graph import nodes
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import TARGET, active
 from canter.memory import Shape
+
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def last_activation(output: Tensor) -> tuple[Activation | None, Tensor]:
@@ -48,23 +52,37 @@ class Loss:
         """Equal for losses that compute the same."""
         return self.traced.key if self.traced.builtin else (self.traced.body,)
 
-    def __call__(self, *arguments: Any, reduction: str = "mean", **settings: Any) -> Any:
+    def __call__(
+        self,
+        outputs: Any = None,
+        targets: Any = None,
+        *values: Any,
+        reduction: str | None = None,
+        **settings: Any,
+    ) -> Any:
         from canter.compiled.losses import loss_alone
 
-        if len(arguments) < 2:
-            return self.with_settings(*arguments, **settings)
-        return loss_alone(self.with_settings(*arguments[2:], **settings), *arguments[:2], reduction)
+        if targets is None:
+            if reduction or np.ndim(outputs):
+                raise TypeError(f"{self.name} needs both outputs and targets.")
+            return self.with_settings(*([] if outputs is None else [outputs]), **settings)
+        if values and isinstance(values[-1], str) and values[-1] in REDUCTIONS:
+            values, reduction = values[:-1], values[-1]
+        chosen = self.with_settings(*values, **settings)
+        if isinstance(outputs, Formula) and not self.sample_axes:  # a part of a user's loss
+            return instantiate(chosen.traced.body, output=outputs, target=targets)
+        return loss_alone(chosen, outputs, targets, "mean" if reduction is None else reduction)
 
     def with_settings(self, *values: Any, **settings: Any) -> Self:
-        return _with_settings(self, values, tuple(settings.items())) if values or settings else self  # type: ignore[return-value]
+        return variant(self._changed_to, values, settings) if values or settings else self
+
+    def _changed_to(self, values: tuple[Any, ...], settings: dict[str, Any]) -> Self:
+        return replace(self, traced=self.traced.with_settings(values, settings))
 
     @property
     def reads_logits(self) -> bool:
-        return (
-            self.link is not None
-            and not self.linked
-            and self.traced.settings.get("from_logits", True)
-        )
+        from_logits: bool = self.traced.settings.get("from_logits", True)
+        return self.link is not None and not self.linked and from_logits
 
     def target(self, given: Shape, output: Shape) -> Tensor:
         """The targets as a tensor, if samples of shape `given` suit outputs of shape `output`."""
@@ -74,9 +92,8 @@ class Loss:
                 f"{self.name} needs targets of the outputs' shape, {output} for each row, "
                 f"but they have shape {given}.{hint}"
             )
-        return Tensor.of(nodes.Input(given, True, (), TARGET, self.valid, self.whole)).reshape(
-            *output
-        )
+        targets = nodes.Input(given, True, (), TARGET, self.valid, self.whole)
+        return Tensor.of(targets).reshape(*output)
 
     def elements(self, output: Tensor, target: Tensor) -> Any:
         """The values whose mean is the loss."""
@@ -97,6 +114,9 @@ class Loss:
         value = instantiate(self.traced.body, output=output, target=target)
         return Tensor(value.expr, output.shape, True)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # it never changes, and a copy through pickle would lose its function
+
     def __reduce__(self) -> Any:
         from canter.functions.losses import named
 
@@ -108,11 +128,8 @@ class Loss:
         return str(self.traced)
 
 
-@lru_cache(maxsize=128, typed=True)
-def _with_settings(plain: Loss, values: tuple[Any, ...], settings: tuple[Any, ...]) -> Loss:
-    return replace(plain, traced=plain.traced.with_settings(*values, **dict(settings)))
-
-
 def loss(function: Callable[..., Any]) -> Loss:
     """Make a loss from a function of one output and its target. Other arguments are settings."""
+    if isinstance(function, Loss):
+        return function
     return Loss(Traced.of(function, ("output", "target")))

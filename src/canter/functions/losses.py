@@ -38,8 +38,6 @@ def named(name: str, settings: dict[str, Any] | None = None) -> Loss:
 
 def as_loss(given: Any) -> Loss:
     """From a loss, its name, or a plain function."""
-    if isinstance(given, Loss):
-        return given
     if not (isinstance(given, str) or callable(given)):
         raise TypeError(f"loss must be a loss, its name or a function, not {given!r}.")
     return named(given) if isinstance(given, str) else loss(given)
@@ -103,9 +101,8 @@ def binary_cross_entropy(output: Formula, target: Formula, from_logits: bool = T
     """For targets in [0, 1]."""
     if from_logits:
         return gate(softplus(-output), target) + gate(softplus(output), 1 - target)
-    return -(
-        target * _log(output) + (1 - target) * np.where(output == 1, _LEAST_LOG, np.log1p(-output))
-    )
+    log_rest = np.where(output == 1, _LEAST_LOG, np.log1p(-output))
+    return -(target * _log(output) + (1 - target) * log_rest)
 
 
 @_builtin(valid=(0, math.inf), link=exp, linked=lambda log, count: np.exp(log) - gate(log, count))
@@ -152,6 +149,7 @@ class _CrossEntropy(Loss):
 def cross_entropy(
     output: Formula, target: Formula, label_smoothing: float = 0, from_logits: bool = True
 ) -> Any:
-    """For whole-number labels, or rows of probabilities. This is one class's term, in probabilities."""
+    """For whole-number labels, or rows of probabilities."""
+    # This is one class's term, for probabilities: `_CrossEntropy` does the rest.
     checks.number(label_smoothing, "label_smoothing", 0, 1)
     return -target * _log(output)
