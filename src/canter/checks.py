@@ -35,3 +35,7 @@ def number(
             f"{name} must be a finite number in {ends[0]}{low}, {high}{ends[1]}, but is {value}."
         )
     return result
+
+
+def positive(value: Any, name: str) -> float:
+    return number(value, name, 0, ends="()")

@@ -1,6 +1,8 @@
 """Learning rates that follow the step number, which counts from 0. Lengths are in steps."""
 
 import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any, dataclass_transform
 
 import numpy as np
@@ -8,6 +10,22 @@ import numpy as np
 from canter import checks
 
 SCHEDULES: dict[str, type["Schedule"]] = {}
+"""The built-in ones."""
+
+
+def check_rate(lr: Any, name: str) -> Any:
+    """A number, or a function of the step number."""
+    if isinstance(lr, type):
+        raise TypeError(f"{name} is the class {lr.__name__}. Call it with its settings first.")
+    return lr if callable(lr) else checks.number(lr, name, 0)
+
+
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    **dict.fromkeys(["lr", "final", "gamma"], partial(checks.number, low=0)),
+    **dict.fromkeys(["steps", "every"], checks.whole),
+    **dict.fromkeys(["start_divisor", "final_divisor"], checks.positive),
+    "rise": partial(checks.number, low=0, high=1),
+}
 
 
 @dataclass_transform(frozen_default=True)
@@ -16,14 +34,13 @@ class Schedule:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True)(cls)
-        SCHEDULES.setdefault(cls.__name__, cls)
+        if cls.__module__ == __name__:
+            SCHEDULES[cls.__name__] = cls
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name in ("steps", "every"):
-                checks.whole(value, name)
-            elif not callable(value):
-                checks.number(value, name, 0)
+        known = _CHECKS | {"lr": check_rate} if isinstance(self, warmup) else _CHECKS
+        for name in vars(self).keys() & known.keys():
+            vars(self)[name] = known[name](vars(self)[name], name)
 
     def __call__(self, step: Any) -> Any:
         raise NotImplementedError
@@ -52,7 +69,7 @@ class step(Schedule):
     gamma: float = 0.1
 
     def __call__(self, step: Any) -> Any:
-        return self.lr * float(self.gamma) ** (step // self.every)
+        return self.lr * self.gamma ** (step // self.every)
 
 
 class exponential(Schedule):
@@ -62,11 +79,11 @@ class exponential(Schedule):
     gamma: float
 
     def __call__(self, step: Any) -> Any:
-        return self.lr * float(self.gamma) ** step
+        return self.lr * self.gamma**step
 
 
 class one_cycle(Schedule):
-    """Up from `lr / start_divisor` to `lr` in the first share `rise`, then far down. Smith (2018)."""
+    """From `lr / start_divisor` up to `lr` in the share `rise`, then far down. Smith (2018)."""
 
     lr: float
     steps: int
@@ -84,9 +101,9 @@ class one_cycle(Schedule):
 
 
 class warmup(Schedule):
-    """Rises in a line over `steps` steps. Then it is `lr`: a number, or a schedule that starts there."""
+    """Rises in a line over `steps` steps to `lr`: a number, or a schedule that starts there."""
 
-    lr: float | Schedule
+    lr: float | Callable[[int], float]
     steps: int
 
     def __call__(self, step: Any) -> Any:

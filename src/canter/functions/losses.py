@@ -58,7 +58,7 @@ def mae(output: Formula, target: Formula) -> Any:
 @_builtin()
 def huber(output: Formula, target: Formula, delta: float = 1) -> Any:
     """Half the squared error up to `delta`, and straight from there on."""
-    error, delta = abs(output - target), checks.number(delta, "delta", 0, ends="()")
+    error, delta = abs(output - target), checks.positive(delta, "delta")
     return np.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta))
 
 

@@ -1,16 +1,58 @@
 """The built-in optimizers. The first four have HorseML's defaults, and the last two PyTorch's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, field
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from canter.optimizers.base import Optimizer, Rate
+from canter import checks
+from canter.arrays import as_array
+from canter.optimizers.base import OPTIMIZERS, Check, Optimizer, Rate
+from canter.parameter import Parameter
 
 
-class Descent(Optimizer):
+def _check_betas(betas: Any, name: str) -> tuple[float, ...]:
+    if np.shape(betas) != (2,):
+        raise ValueError(f"{name} must be two numbers, but is {betas!r}.")
+    return tuple(checks.number(beta, f"Each of {name}", 0, 1, "[)") for beta in betas)
+
+
+def _check_velocity(velocity: Any, name: str) -> dict[str, Any] | None:
+    if velocity is None:
+        return None
+    if not isinstance(velocity, Mapping):
+        raise TypeError(f"{name} must be a dict of arrays, keyed like net.parameters().")
+    arrays = {key: as_array(v, f"{name}[{key!r}]").copy() for key, v in velocity.items()}
+    for key, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name}[{key!r}] holds NaN or infinity.")
+    return arrays
+
+
+class _BuiltIn(Optimizer):
+    _checks: ClassVar[dict[str, Check]] = Optimizer._checks | {
+        "alpha": partial(checks.number, low=0, high=1),
+        "betas": _check_betas,
+        "eps": partial(checks.number, low=0),
+        "nesterov": checks.flag,
+        "velocity": _check_velocity,
+    }
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__ == __name__:
+            OPTIMIZERS[cls.__name__] = cls
+
+    def _add_setting(self, name: str) -> None:
+        if type(self) in OPTIMIZERS.values():  # a misspelt setting would silently do nothing
+            raise AttributeError(f"{self.name} has no {name!r}. Its settings: {self._names}.")
+        super()._add_setting(name)
+
+
+class Descent(_BuiltIn):
     """Plain gradient descent."""
 
     lr: Rate = 0.1
@@ -19,7 +61,7 @@ class Descent(Optimizer):
         return weight - self.lr * gradient
 
 
-class Momentum(Optimizer):
+class Momentum(_BuiltIn):
     """v ← αv − lr·g; w ← w + v. `velocity` is a starting v, keyed like `parameters()`."""
 
     lr: Rate = 0.01
@@ -36,13 +78,24 @@ class Momentum(Optimizer):
         return weight + change, velocity
 
     def initial_state(self, name: str, key: str) -> Any:
-        if self.velocity is not None and not isinstance(self.velocity, Mapping):
-            raise TypeError("velocity must be a dict of arrays, keyed like net.parameters().")
         return (self.velocity or {}).get(key, 0.0)
 
+    def begin(self, parameters: dict[str, Parameter], state: Sequence[str]) -> None:
+        given, new = (
+            set(self.velocity or ()),
+            {k for k, p in parameters.items() if p not in self.memory},
+        )
+        # A key that is left over may be a frozen layer's, unless another is missing.
+        if (strange := given - parameters.keys()) and new - given:
+            raise ValueError(
+                f"velocity has the keys {sorted(strange)}, but lacks {sorted(new - given)}. "
+                "Key it like net.parameters()."
+            )
+        super().begin(parameters, state)
 
-class AdaGrad(Optimizer):
-    """Steps shrink with the root of all squared gradients so far. Duchi, Hazan and Singer (2011)."""
+
+class AdaGrad(_BuiltIn):
+    """Steps shrink with the root of all squared gradients so far. Duchi et al. (2011)."""
 
     lr: Rate = 0.01
     eps: float = 1e-8
@@ -52,7 +105,7 @@ class AdaGrad(Optimizer):
         return weight - self.lr * gradient / (np.sqrt(squares) + self.eps), squares
 
 
-class Adam(Optimizer):
+class Adam(_BuiltIn):
     """Kingma and Ba (2014)."""
 
     lr: Rate = 0.01
@@ -69,8 +122,8 @@ class Adam(Optimizer):
         return weight - rate * (mean / (np.sqrt(square) + self.eps * root)), mean, square
 
 
-class RMSProp(Optimizer):
-    """Steps shrink with the root of a running mean of squared gradients. Tieleman and Hinton (2012)."""
+class RMSProp(_BuiltIn):
+    """Steps shrink with the gradients' running root mean square. Tieleman and Hinton (2012)."""
 
     lr: Rate = 0.01
     alpha: float = 0.99
