@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ _EMITTERS: dict[str, Callable[..., Value]] = {
     "pack_pair": pack_pair,
     "add_pair_products": add_pair_products,
 }
-_AGAINST_CONSTANT = {"max": Value.at_least, "min": Value.at_most}
+_AGAINST_CONSTANT: dict[str, Callable[..., Value]] = {"max": Value.at_least, "min": Value.at_most}
 
 
 class VectorFormulas:
@@ -78,16 +78,24 @@ class VectorFormulas:
         self.roots = [expand(root, 8 * dtype.itemsize) for root in roots]
         self.steps = walk(*self.roots)
 
-    def emit(self, k: Kernel, width: int, read: Callable[[Any], Value]) -> list[Value]:
-        """The value of each root; `read` gives the vector that a leaf stands for."""
-        values: dict[Expr, Value] = {}
-        for expr in self.steps:
-            if expr.op == "leaf":
-                values[expr] = read(expr.value)
-            elif expr.op == "constant":
-                values[expr] = k.constant(expr.value, self.dtype, width)
-            elif expr.op in _AGAINST_CONSTANT and expr.args[1].op == "constant":
-                values[expr] = _AGAINST_CONSTANT[expr.op](*map(values.__getitem__, expr.args))
-            else:
-                values[expr] = _EMITTERS[expr.op](*map(values.__getitem__, expr.args))
-        return [values[root] for root in self.roots]
+    def emit(
+        self, k: Kernel, width: int, reads: Sequence[Callable[[Any], Value]]
+    ) -> Iterator[list[Value]]:
+        """Each root's values as soon as they are known: one for each way to read the leaves.
+
+        The copies advance in step, so that the core always has independent work at hand.
+        """
+        values: dict[Expr, list[Value]] = {}
+        steps = iter(self.steps)
+        for root in self.roots:
+            while root not in values:
+                expr = next(steps)
+                if expr.op == "leaf":
+                    values[expr] = [read(expr.value) for read in reads]
+                elif expr.op == "constant":
+                    values[expr] = [k.constant(expr.value, self.dtype, width)] * len(reads)
+                else:
+                    bounded = expr.op in _AGAINST_CONSTANT and expr.args[1].op == "constant"
+                    emitter = (_AGAINST_CONSTANT if bounded else _EMITTERS)[expr.op]
+                    values[expr] = list(map(emitter, *(values[arg] for arg in expr.args)))
+            yield values[root]

@@ -36,6 +36,11 @@ def pause(k: Kernel) -> None:
         k.intrinsic("llvm.aarch64.hint", None, k.constant(1, INT32).ir)
 
 
+def clock(k: Kernel) -> Value:
+    """A counter that rises at a steady rate."""
+    return Value(k, k.intrinsic("llvm.readcyclecounter", llvm_type(INT64)), INT64)
+
+
 class _BFloat16(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"

@@ -3,13 +3,16 @@
 Shapes are those of one sample. Channels or features come first.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from canter.formula.expr import leaf, substitute
 from canter.formula.tracing import gate
 from canter.graph import nodes
+from canter.graph.monotony import rises
 from canter.graph.tensor import Axes, ShapeError, Tensor
 from canter.graph.trace import active
 from canter.graph.window import Window
@@ -62,7 +65,22 @@ def pool(x: Tensor, window: Window, kind: Literal["max", "mean"]) -> Tensor:
         raise ShapeError(
             f"the padding {window.padding} must be less than the kernel {window.kernel}"
         )
-    return Tensor.of(nodes.Pool(shape, x.batched, (x.node(),), window, kind))
+    node = x.node()
+    if kind == "max" and isinstance(node, nodes.Map) and (inner := _only_image(node)):
+        # The maximum of a rising function is the function of the maximum, which is less work.
+        pooled = pool(Tensor.of(inner), window, kind)
+        return Tensor(
+            substitute(node.formula, {leaf(inner): pooled.expr}), shape, x.batched
+        ).stored()
+    return Tensor.of(nodes.Pool(shape, x.batched, (node,), window, kind))
+
+
+def _only_image(node: nodes.Map) -> nodes.Node | None:
+    """The one input that differs from place to place, if `node` never falls as that rises."""
+    axes = len(node.shape) - 1
+    images = [source for source in node.inputs if math.prod(source.shape[-axes:]) > 1]
+    alone = len(images) == 1 and (images[0].shape, images[0].batched) == (node.shape, node.batched)
+    return images[0] if alone and rises(node.formula, leaf(images[0])) else None
 
 
 def _slide(window: Window, shape: Shape) -> Shape:

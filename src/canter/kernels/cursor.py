@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from canter.codegen.values import INT32, DType, Integer, Value
+from canter.codegen.values import INT32, INT64, Integer, Value
 from canter.codegen.views import View
-from canter.kernels.nest import Access, Axis, Draw, Index, Place, Terms, Word
-from canter.kernels.protocol import Call
-from canter.kernels.random import Stream
+from canter.kernels.nest import Access, Axis, Draw, Index, Nest, Place, Terms, Word
+from canter.kernels.protocol import Call, Context, Job
+from canter.kernels.random import Stream, scramble
+from canter.kernels.tiling import Tiling, plan
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,36 @@ def along(axis: Axis) -> Index:
     return Index(((axis, 1),))
 
 
-@dataclass
+@dataclass(frozen=True)
+class Site:
+    """What all parts of one nest's code share."""
+
+    nest: Nest
+    tiling: Tiling
+    call: Call
+    views: dict[Any, View]
+    streams: dict[Any, Stream]
+
+    @classmethod
+    def enter(cls, nest: Nest, call: Call) -> "Site":
+        views, streams = dict(enumerate(call.operands)), {}
+        for value in nest.factors + nest.finishing:
+            if isinstance(value, Draw) and isinstance(value.operand, int):
+                name, step = views[value.operand][0].to(INT64), call.context[Context.STEP]
+                streams[value.operand] = Stream(scramble(call.job[Job.SEED], name, step))
+        return cls(nest, plan(nest, call.k.target), call, views, streams)
+
+    def reader(self, lane: Axis) -> "Reader":
+        return Reader(self, lane, self.tiling.width(lane))
+
+
 class Reader:
     """Reads leaves as vectors along `lane`, each only once, within one turn of a loop."""
 
-    call: Call
-    dtype: DType
-    views: Mapping[Any, View]
-    streams: Mapping[Any, Stream]
-    lane: Axis
-    width: int
-    _seen: dict[Any, Any] = field(default_factory=dict)
+    def __init__(self, site: Site, lane: Axis, width: int) -> None:
+        self.call, self.dtype = site.call, site.nest.dtype
+        self.views, self.streams, self.lane, self.width = site.views, site.streams, lane, width
+        self._seen: dict[Any, Any] = {}
 
     def read(self, value: Any, cursor: Cursor) -> Value:
         if isinstance(value, Word):

@@ -1,10 +1,11 @@
 """The native loop over steps, shards, chunks and instructions. One copy serves every program."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from canter.codegen.instructions import flushing_subnormals, pause
+from canter.codegen.instructions import clock, flushing_subnormals, pause
 from canter.codegen.jit import Module
 from canter.codegen.kernel import Kernel
 from canter.codegen.values import FLOAT64, Integer, Value
@@ -39,7 +40,7 @@ def worker(module: Module, waiting: Waiting) -> Kernel:
     address, thread, threads = k.arguments
     job, context = k.view(address), k.stack(Context.SIZE)
     context[Context.JOB], stopped = address, k.stack(1)
-    stopped[0] = 0
+    stopped[0], context[Context.TIMED] = 0, thread.equals(0).select(job[Job.TIMED], 0)
 
     def run(start: Job, member: Integer, members: Integer, barrier: Integer) -> None:
         with k.when((job[start] < job[start + 1]) & stopped[0].equals(0)):
@@ -97,10 +98,22 @@ def _phase(module: Module, meet: Kernel) -> Kernel:
     k = module.kernel("phase", 6)
     address, start, end, member, members, barrier = k.arguments
     context, in_company = k.view(address), members > 1
+
+    @contextmanager
+    def timed(ticks: View) -> Iterator[None]:
+        with k.when(context[Context.TIMED] > 0):
+            ticks[0] -= clock(k)
+        yield
+        with k.when(context[Context.TIMED] > 0):
+            ticks[0] += clock(k)
+
     with k.loop(start, end, 8 * Instruction.SIZE) as place:
         instruction = k.view(place)
         flags = instruction[Instruction.FLAGS]
-        with k.when(in_company & (flags & Flag.WAIT > 0)):
+        with (
+            k.when(in_company & (flags & Flag.WAIT > 0)),
+            timed(instruction.at(Instruction.WAITING_TICKS)),
+        ):
             k.call(meet, barrier, members)
         with k.when(flags & Flag.CHECK > 0):
             finite = k.view(context[Context.TABLE], FLOAT64)[0].call("fabs") < math.inf
@@ -108,7 +121,7 @@ def _phase(module: Module, meet: Kernel) -> Kernel:
                 k.finish(1)
         solo = flags & Flag.SOLO > 0
         context[Context.MEMBER], context[Context.MEMBERS] = member, solo.select(1, members)
-        with k.when(~solo | member.equals(0)):
+        with k.when(~solo | member.equals(0)), timed(instruction.at(Instruction.WORKING_TICKS)):
             k.call(instruction[Instruction.FUNCTION], instruction[Instruction.OPERANDS], address)
     with k.when(in_company):
         k.call(meet, barrier, members)

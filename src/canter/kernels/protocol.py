@@ -30,6 +30,7 @@ class Job(IntEnum):
     SEED = auto()
     STEP = auto()  # the first step's number, for random draws
     ROW_OFFSET = auto()  # the rows of each batch that other processes hold before ours
+    TIMED = auto()  # 1 to count the calling thread's clock ticks in each instruction
     # The program
     TABLE_STRIDE = auto()
     PANEL = auto()
@@ -46,16 +47,17 @@ class Job(IntEnum):
     DATA = auto()
     STRIDE = DATA + SLOTS
     # What came of it, on a cache line of its own
-    DONE = 32
+    DONE = 40
     BAD_DATA = auto()
     STRAYED = auto()
-    SIZE = 40
+    SIZE = 48
 
 
 class Context(IntEnum):
     """Where one thread stands in a job."""
 
     JOB = 0
+    TIMED = auto()
     MEMBER = auto()  # this thread's place among the MEMBERS that share the kernel's work
     MEMBERS = auto()
     STEP = auto()
@@ -77,6 +79,8 @@ class Instruction(IntEnum):
     FUNCTION = 0
     OPERANDS = auto()
     FLAGS = auto()
+    WAITING_TICKS = auto()
+    WORKING_TICKS = auto()
     SIZE = auto()
 
 

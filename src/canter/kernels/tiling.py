@@ -8,21 +8,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter, mul
 
 from canter.codegen.target import Target
 from canter.codegen.views import SHUFFLED_STRIDES
 from canter.formula.expr import Expr, walk
 from canter.formula.primitives import PRIMITIVES
-from canter.kernels.nest import Axis, Draw, Indexed, Nest
+from canter.kernels.nest import Axis, Draw, Index, Indexed, Nest
+from canter.memory import CACHE_LINE
 
 _LATENCY = 4
 _LANE_SUM = 1.75
 """Cycles to add up the lanes of one total."""
+_LINE_CYCLES = 2
 _TILE_START = 24
+_ROW_START = 3
+"""Cycles lost for each row of a tile, in each large array that is read or written at its end."""
 _MAP_BLOCK = 64
 """Vectors in the least work that a thread takes, where nothing is reduced."""
-_STRIP = 4
-"""Vectors of results that are collected before finishing, where lanes are added up."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ def _width(axis: Axis, lanes: int) -> int:
 
 def _vectors(axis: Axis, lanes: int) -> int:
     return -(-axis.size // lanes)
+
+
+def _strip(axis: Axis, lanes: int) -> int:
+    """Where lanes are added up: the vectors of results that are collected before finishing."""
+    return min(4, _vectors(axis, lanes * 4))
 
 
 def operation_count(*roots: Expr) -> int:
@@ -100,10 +108,10 @@ def plan(nest: Nest, target: Target) -> Tiling:
         _TileModel(nest, target, lane, lane if lane in finishing else vector) for lane in candidates
     ]
     model = min(models, key=lambda model: model.rough_cycles() + finishing[model.vector])
-    tile = min(model.tiles(), key=model.cycles)
+    tile = model.best_tile()
     block = {axis: tile.get(axis, 1) for axis in nest.axes}
     if model.across:
-        block[vector] = min(_STRIP, _vectors(vector, lanes * 4))
+        block[vector] = _strip(vector, lanes)
     group = _cache_group(nest, target, block, model.vector)
     cycles = model.cycles(tile) + finishing[model.vector]
     return Tiling(model.lane, model.vector, lanes, tile, block, group, cycles)
@@ -111,7 +119,7 @@ def plan(nest: Nest, target: Target) -> Tiling:
 
 def _map_block(nest: Nest, vector: Axis, lanes: int) -> dict[Axis, int]:
     block, room = {}, _MAP_BLOCK
-    for axis in sorted(reversed(nest.axes), key=lambda axis: axis != vector):
+    for axis in (vector, *(axis for axis in reversed(nest.axes) if axis != vector)):
         steps = _vectors(axis, lanes) if axis == vector else axis.size
         block[axis] = 1 if axis.count else -(-steps // -(-steps // room))
         room = max(room // block[axis], 1)
@@ -121,7 +129,7 @@ def _map_block(nest: Nest, vector: Axis, lanes: int) -> dict[Axis, int]:
 def _cache_group(
     nest: Nest, target: Target, block: dict[Axis, int], vector: Axis
 ) -> tuple[Axis, int] | None:
-    """Splits the loop that sweeps an operand again for each turn of an outer loop, if it is large."""
+    """Splits the loop that sweeps a large operand again for each turn of an outer loop."""
     lanes, room = target.lanes(nest.dtype), target.second_cache // 3 // nest.dtype.itemsize
     blocks = {a: -(-(_vectors(a, lanes) if a == vector else a.size) // block[a]) for a in nest.axes}
     loops = [axis for axis in nest.axes if blocks[axis] > 1 and axis not in nest.serial]
@@ -140,26 +148,21 @@ class _TileModel:
         self.nest, self.target, self.lane, self.vector = nest, target, lane, vector
         self.lanes = target.lanes(nest.dtype)
         self.across = lane in nest.reduced
-        self.extent = {
-            a: _vectors(a, self.lanes) if a == lane else a.size for a in nest.axes + nest.reduced
-        }
+        self.extent = {axis: axis.size for axis in nest.axes + nest.reduced}
+        self.extent[lane] = _vectors(lane, self.lanes)
+        self.free = [axis for axis in nest.axes if self.extent[axis] > 1]
         self.depth = math.prod(self.extent[axis] for axis in nest.reduced)
         self.operations = max(operation_count(nest.update) - target.fused_multiply_add, 1)
-        self.factors = [
-            (
-                [a for a in nest.axes if value.index.stride(a)],
-                _load_count(value, lane, self.lanes),
-                value,
-            )
-            for value in nest.factors
-        ]
+        self.uses = [[a for a in nest.axes if value.index.stride(a)] for value in nest.factors]
+        self.loads = [_load_count(value, lane, self.lanes) for value in nest.factors]
+        self.near = target.first_cache // 2 // nest.dtype.itemsize
+        self.streams = sum(value.index.footprint > 4 * self.near for value in nest.finishing)
 
     def rough_cycles(self) -> float:
         """Before the tile is known: a factor that some axis does not move is mostly reused."""
-        free = [axis for axis in self.nest.axes if not axis.count and self.extent[axis] > 1]
         loads = sum(
-            count / min(math.prod(self.extent[axis] for axis in free if axis not in used), 5)
-            for used, count, _ in self.factors
+            count / min(math.prod(self.extent[axis] for axis in self.free if axis not in used), 5)
+            for used, count in zip(self.uses, self.loads)
         )
         totals = math.prod(self.extent[axis] for axis in self.nest.axes)
         return totals * (self.depth * max(self.operations, loads) / 2 + self.across * _LANE_SUM)
@@ -167,9 +170,8 @@ class _TileModel:
     def tiles(self) -> Iterator[dict[Axis, int]]:
         # A long update has work enough to overlap without many copies of it.
         most = self.target.registers - 2 if self.operations <= 2 else max(24 // self.operations, 1)
-        most = min(most, 4 * _LATENCY if len(self.factors) < 2 else most)
-        free = [axis for axis in self.nest.axes if not axis.count and self.extent[axis] > 1]
-        return (tile for tile in self._extend({}, free, most) if self._fits(tile))
+        most = min(most, 2 * _LATENCY) if len(self.uses) < 2 else most
+        return (tile for tile in self._extend({}, self.free, most) if self._fits(tile))
 
     def _extend(
         self, tile: dict[Axis, int], free: list[Axis], room: int
@@ -177,52 +179,74 @@ class _TileModel:
         yield tile
         for place, axis in enumerate(free if len(tile) < 3 else []):
             extent = self.extent[axis]
-            limit = min(
-                room,
-                extent,
-                _width(self.lane, self.lanes) if self.across and axis == self.vector else room,
+            gathered = (
+                _width(self.lane, self.lanes) if self.across and axis == self.vector else room
             )
-            for size in range(2, limit + 1):
-                if size == -(
-                    -extent // -(-extent // size)
-                ):  # else a smaller tile takes no more turns
+            for size in range(2, min(room, extent, gathered) + 1):
+                # Panels beyond those in use may be computed, but none beyond those that exist.
+                if extent % size == 0 if axis.count else size == -(-extent // -(-extent // size)):
                     yield from self._extend(tile | {axis: size}, free[place + 1 :], room // size)
 
     def _distinct(self, tile: dict[Axis, int]) -> list[int]:
-        return [math.prod(tile.get(axis, 1) for axis in used) for used, _, _ in self.factors]
+        return [math.prod([tile.get(axis, 1) for axis in used]) for used in self.uses]
 
     def _fits(self, tile: dict[Axis, int]) -> bool:
-        held = min(self._distinct(tile)) if len(self.factors) > 1 else 0
+        held = min(self._distinct(tile)) if len(self.uses) > 1 else 0
         spare = 1 + (not self.target.fused_multiply_add)
         return math.prod(tile.values()) + held + spare <= self.target.registers
 
-    def cycles(self, tile: dict[Axis, int]) -> float:
-        totals, loads, lines = math.prod(tile.values()), 0.0, 0.0
-        for distinct, (used, count, value) in zip(self._distinct(tile), self.factors):
-            loads += distinct * count
-            if value.index.stride(self.lane):
-                lines += distinct * self._newness(value, used, tile)
-        line_cycles = 2 * lines * self.target.vector_bytes / 64
-        step = max(totals * self.operations / 2, loads / 2, line_cycles, _LATENCY)
+    def best_tile(self) -> dict[Axis, int]:
+        """Caches are slow to model, so only tiles that could win without them are looked at."""
+        best, least = {}, math.inf
+        for bound, tile in sorted(
+            ((self.cycles(t, False), t) for t in self.tiles()), key=itemgetter(0)
+        ):
+            if bound >= least:
+                break
+            if (cycles := self.cycles(tile)) < least:
+                best, least = tile, cycles
+        return best
+
+    def cycles(self, tile: dict[Axis, int], caches: bool = True) -> float:
+        totals = math.prod(tile.values())
+        loads = sum(map(mul, self._distinct(tile), self.loads))
+        fetching = _LINE_CYCLES * self._missed_lines(tile) / self.depth if caches else 0
+        step = max(totals * self.operations / 2, loads / 2, fetching, _LATENCY)
         # Loads are never quite free, and each turn of the loop has a cost of its own.
-        step += 0.06 * loads + 0.1 * line_cycles + 0.3
-        turns = math.prod(self._turns(axis, tile.get(axis, 1)) for axis in self.nest.axes)
-        return turns * (self.depth * step + totals * (0.5 + self.across * _LANE_SUM) + _TILE_START)
+        step += 0.06 * loads + 0.15 * fetching + 0.3
+        rows = totals / tile.get(self.vector, 1)
+        ending = totals * (0.5 + self.across * _LANE_SUM) + _ROW_START * rows * self.streams
+        turns = math.prod([self._turns(axis, tile.get(axis, 1)) for axis in self.free])
+        return turns * (self.depth * step + ending + _TILE_START)
 
     def _turns(self, axis: Axis, size: int) -> float:
         if self.across and axis == self.vector and axis.size > self.lanes:
-            strip = self.lanes * min(_STRIP, _vectors(axis, self.lanes * 4))
+            strip = self.lanes * _strip(axis, self.lanes)
             return axis.size / strip * -(-strip // size)
         return -(-self.extent[axis] // size)
 
-    def _newness(self, value: Indexed, used: list[Axis], tile: dict[Axis, int]) -> float:
-        """The share of a factor's loads that miss the first cache: sliding windows hit it."""
-        if value.index.footprint * self.nest.dtype.itemsize <= self.target.first_cache // 2:
-            return 0
-        share = 1.0
-        for axis in used:
-            for reduced in self.nest.reduced:
-                if abs(value.index.stride(reduced)) == abs(value.index.stride(axis)):
-                    size = tile.get(axis, 1)
-                    share *= (size + reduced.size - 1) / (size * reduced.size)
-        return share
+    def _missed_lines(self, tile: dict[Axis, int]) -> float:
+        """The lines that one tile brings into the first cache."""
+        lengths = {axis: axis.size for axis in self.nest.reduced} | tile
+        if not self.across:
+            lengths[self.lane] = tile.get(self.lane, 1) * _width(self.lane, self.lanes)
+        moving = [axis for axis in self.free if tile.get(axis, 1) < self.extent[axis]][-1:]
+        missed = 0.0
+        for value in self.nest.factors:
+            touched = _touched(value.index, lengths, CACHE_LINE // self.nest.dtype.itemsize)
+            stays = touched <= self.near and not any(map(value.index.stride, moving))
+            missed += 0 if stays or value.index.footprint <= self.near else touched
+        return missed * self.nest.dtype.itemsize / CACHE_LINE
+
+
+def _touched(index: Index, lengths: dict[Axis, int], line: int) -> float:
+    """About how many elements lie in the cache lines that `index` meets. Sliding windows overlap."""
+    count, span = 1.0, 1
+    for stride, length in sorted(
+        (abs(stride), lengths.get(axis, 1)) for axis, stride in index.terms
+    ):
+        if stride >= line > span:
+            count = span = line
+        wider = span + (length - 1) * stride
+        count, span = wider if stride < line else min(count * length, count * wider / span), wider
+    return count

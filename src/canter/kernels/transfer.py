@@ -1,7 +1,7 @@
 """The only kernels that touch the caller's arrays. They never read or write past a row's end."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -31,8 +31,14 @@ def pieces(k: Kernel, size: int, lanes: int) -> Iterator[tuple[Integer, int]]:
             yield start.at_most(size - width) if size % width else start, width
 
 
-def _callers_row(call: Call, slot: int, row: Value) -> View:
-    return call.k.view(call.job[Job.DATA + slot] + row * call.job[Job.STRIDE + slot], _BYTE)
+def _row_finder(call: Call, slot: int) -> Callable[[Value], View]:
+    """From a place in the epoch to the caller's row, with no branch on whether there is an order."""
+    k, order = call.k, call.context[Context.ORDER]
+    data, stride, ordered = call.job[Job.DATA + slot], call.job[Job.STRIDE + slot], order > 0
+    numbers, listed = k.view(ordered.select(order, call.context.address)), ordered.select(-1, 0)
+    return lambda place: k.view(
+        data + (numbers[place & listed] & listed | place & ~listed) * stride, _BYTE
+    )
 
 
 def _decode(view: View, dtype: DType, width: int) -> Value:
@@ -78,19 +84,13 @@ class Gather:
     def emit(self, call: Call) -> None:
         k, context, (target, offsets, *scaling) = call.k, call.context, call.operands
         first, last = context[Context.FIRST], context[Context.ROWS] - 1
-        order, final = context[Context.ORDER], call.job[Job.ROWS] - 1
-        data, stride = call.job[Job.DATA + self.slot], call.job[Job.STRIDE + self.slot]
         lanes, start_offset = k.target.lanes(target.dtype), offsets[0]
         ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), 64)
-        shuffled = order > 0
-
-        def row_at(place: Value) -> View:
-            listed = k.view(shuffled.select(order + place * 8, context.address))[0]
-            return k.view(data + shuffled.select(listed, place) * stride, _BYTE)
-
+        lead = (call.job[Job.ROWS] - 1 - first - last).at_most(ahead)
+        row_at = _row_finder(call, self.slot)
         with k.loop(*call.share(context[Context.PANELS] * self.panel)) as row:
             place = first + row.at_most(last)
-            source, upcoming = row_at(place), row_at((place + ahead).at_most(final))
+            source, upcoming = row_at(place), row_at(place + lead)
             with pieces(k, self.size, lanes if self.contiguous else 1) as (start, width):
                 offset = (
                     start_offset + start * self.dtype.itemsize
@@ -136,16 +136,16 @@ class Deliver:
 
     def emit(self, call: Call) -> None:
         k, (source,), first = call.k, call.operands, call.context[Context.FIRST]
-        start_row, stride = _callers_row(call, self.slot, first), call.job[Job.STRIDE + self.slot]
+        data, stride = call.job[Job.DATA + self.slot], call.job[Job.STRIDE + self.slot]
         with k.loop(*call.share(call.context[Context.ROWS])) as row:
-            target = start_row.at(row * stride).as_type(source.dtype)
+            target = k.view(data + (first + row) * stride, source.dtype)
             with pieces(k, self.size, k.target.lanes(source.dtype)) as (start, width):
                 target.at(start).store(source.at(row * self.stride + start).load(width))
 
 
 @dataclass(frozen=True)
 class Elementwise:
-    """`formula` of each element of the caller's first array, into the second. A row is an element."""
+    """`formula` of each element of the caller's first array, into the second: a row is one."""
 
     formula: Expr
     dtype: DType
@@ -161,15 +161,19 @@ class Elementwise:
         source, target = (k.view(call.job[Job.DATA + slot], self.dtype) for slot in (0, 1))
         formula = VectorFormulas([self.formula], self.dtype)
 
-        def compute(start: Value, width: int) -> None:
-            x = source.at(start).load(width)
-            target.at(start).store(formula.emit(k, width, lambda _: x)[0])
+        def compute(starts: list[Value], width: int) -> None:
+            inputs = [source.at(start).load(width) for start in starts]
+            (results,) = formula.emit(k, width, [lambda _, x=x: x for x in inputs])  # type: ignore[misc]
+            for start, result in zip(starts, results):
+                target.at(start).store(result)
 
+        copies = 4 if operation_count(self.formula) < 60 else 2
         with k.either(count >= lanes) as (many, few):
             with many:
-                # Whole cache lines of the target: the vectors at both ends overlap their neighbours.
+                # Whole cache lines of the target, but for vectors that overlap at both ends.
                 early = target.address // self.dtype.itemsize % lanes
-                with k.loop(*call.share((count + early).ceil_div(lanes))) as number:
-                    compute((number * lanes - early).at_least(0).at_most(count - lanes), lanes)
+                with k.loop(*call.share((count + early).ceil_div(copies * lanes))) as number:
+                    starts = (number * (copies * lanes) + n * lanes - early for n in range(copies))
+                    compute([start.at_least(0).at_most(count - lanes) for start in starts], lanes)
             with few, k.loop(*call.share(count)) as element:
-                compute(element, 1)
+                compute([element], 1)

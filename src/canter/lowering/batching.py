@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from canter.codegen.target import Target
 from canter.graph import nodes
@@ -9,8 +10,10 @@ from canter.graph.trace import Graph
 from canter.memory import round_up
 
 _MOST_SHARDS = 64
-_SHARD_OVERHEAD = 0.06
-"""The share of a step that may go into keeping and adding up the shards' own gradients."""
+_OVERHEAD = float(__import__("os").environ.get("OV", 0.05))
+"""The share of the time that may go into what each chunk costs whatever its rows."""
+_CHUNK_START = 600
+"""Cycles to start a chunk's kernels."""
 
 
 @dataclass(frozen=True)
@@ -34,53 +37,26 @@ class Batching:
 
 def candidates(graph: Graph, rows: int, target: Target) -> list[Batching]:
     """The batchings worth estimating for batches of `rows`."""
-    lanes, order = target.lanes(graph.dtype), graph.nodes()
-    options = []
+    lanes, options = target.lanes(graph.dtype), []
     if rows > lanes // 8:
-        spatial = any(
-            isinstance(node, nodes.Product | nodes.Pool) and node.window.kernel for node in order
-        )
-        options.append(
-            _cut(
-                graph,
-                order,
-                rows,
-                target,
-                True,
-                [lanes * v for v in ([1] if spatial else [4, 2, 3, 1])],
-            )
-        )
+        options.append(_in_lanes(graph, rows, target))
     if round_up(rows, lanes) > 1.25 * rows:
-        options.append(
-            _cut(
-                graph,
-                order,
-                rows,
-                target,
-                False,
-                [rows if rows <= 8 else -(-rows // -(-rows // 6))],
-            )
-        )
+        panels = 1 if rows <= 8 else -(-rows // 6)
+        options.append(Batching(False, -(-rows // panels), panels, 1, 1))
     return options
 
 
-def _cut(
-    graph: Graph,
-    order: list[nodes.Node],
-    rows: int,
-    target: Target,
-    in_lanes: bool,
-    panels: list[int],
-) -> Batching:
-    size, shards = (
-        (rows, 1) if _is_coupled(order) or not in_lanes else _chunk_size(graph, order, rows, target)
-    )
-    lanes = target.lanes(graph.dtype)
-    # A tile of one vector has to load a weight for each multiplication.
-    panel = min(panels, key=lambda panel: round_up(size, panel) * (1.15 if panel == lanes else 1))
-    count = -(-size // panel)
-    chunks = -(-rows // (count * panel))
-    return Batching(in_lanes, panel, count, min(shards, chunks), chunks)
+def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
+    lanes, order = target.lanes(graph.dtype), graph.nodes()
+    size, shards = (rows, 1) if _is_coupled(order) else _cut(_Load.of(order), rows, graph, target)
+    windows = (node.window for node in order if isinstance(node, nodes.Product | nodes.Pool))
+    # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
+    widths = [1] if any(window.kernel for window in windows) else [4, 2, 3, 1]
+    # In a dense layer, a tile of one vector has to load a weight for each multiplication.
+    width = min(widths, key=lambda v: round_up(size, v * lanes) * (1.15 if v == 1 else 1))
+    panels = -(-size // (width * lanes))
+    chunks = -(-rows // (panels * width * lanes))
+    return Batching(True, width * lanes, panels, min(shards, chunks), chunks)
 
 
 def _is_coupled(order: list[nodes.Node]) -> bool:
@@ -92,29 +68,40 @@ def _is_coupled(order: list[nodes.Node]) -> bool:
     return any(node.batched for node in after_sum)
 
 
-def _chunk_size(
-    graph: Graph, order: list[nodes.Node], rows: int, target: Target
-) -> tuple[int, int]:
-    """Rows in a chunk, and the most shards."""
+class _Load(NamedTuple):
+    """What a graph asks of the machine, in elements and multiplications."""
+
+    values: int
+    """That each row keeps."""
+    work: int
+    """For each row."""
+    weights: int
+    sums: int
+    """Over all rows."""
+
+    @classmethod
+    def of(cls, order: list[nodes.Node]) -> "_Load":
+        def size(*kinds: type) -> int:
+            return sum(math.prod(node.shape) for node in order if isinstance(node, kinds))
+
+        products = [node for node in order if isinstance(node, nodes.Product)]
+        values = size(nodes.Product, nodes.InputGradient, nodes.Input, nodes.Lookup) + 1
+        work = sum(math.prod(node.inputs[1].shape + node.shape[1:]) for node in products)
+        sums = sum(math.prod(node.shape) for node in order if nodes.sums_rows(node))
+        weights = sum(math.prod(node.inputs[1].shape) for node in products)
+        return cls(values, 8 * values + work * (3 if sums > 2 else 1), weights, sums)
+
+
+def _cut(load: _Load, rows: int, graph: Graph, target: Target) -> tuple[int, int]:
+    """The rows in a chunk, and the most shards."""
     lanes, cache = target.lanes(graph.dtype), target.second_cache // graph.dtype.itemsize
-    products = [node for node in order if isinstance(node, nodes.Product)]
-    values = sum(
-        math.prod(node.shape)
-        for node in order
-        if isinstance(node, nodes.Product | nodes.Input | nodes.Lookup)
-    )
-    work = 8 * values + sum(math.prod(node.inputs[1].shape + node.shape[1:]) for node in products)
-    weights = sum(math.prod(node.inputs[1].shape) for node in products)
-    summed = sum(math.prod(node.shape) for node in order if nodes.sums_rows(node))
-    # Each chunk reads all the weights and adds to all the sums: slowly, if they leave the cache.
-    per_chunk = (weights + 3 * summed) * (1 if weights + 3 * summed < cache else 3)
-    least = round_up(
-        math.ceil(per_chunk / (work * (1.5 if summed > 1 else 0.5) * _SHARD_OVERHEAD + 1)), lanes
-    )
-    least = max(least, round_up(16_000 * lanes // (work + 1), lanes))  # a few microseconds
+    # Each chunk reads all weights and adds to all sums: slowly, once they leave the cache.
+    held = load.weights + 3 * load.sums
+    fixed = held * (1 if held < cache // 2 else 4) + _CHUNK_START * lanes
+    least = round_up(math.ceil(2 * fixed / (load.work * _OVERHEAD)), lanes)
     shards = 1
     while 2 * shards <= _MOST_SHARDS and rows >= 2 * shards * least:
         shards *= 2
-    fitting = max(cache // 4 // (values * (2 if summed > 1 else 1) + 1), least)
+    fitting = max(cache // 4 // load.values, least * (2 if shards == 1 else 1))
     chunks = shards * max(round(rows / shards / fitting), 1)
     return -(-rows // chunks), shards

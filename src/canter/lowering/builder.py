@@ -23,6 +23,9 @@ from canter.lowering.layout import Buffer, Layout, squeezed, strides_of
 from canter.lowering.tasks import Phase, Stage, Task
 from canter.memory import Shape, allocate_copy, round_up
 
+_PLACES_BY_PANEL = 16
+"""A sum over the batch and at least so many places in each sample is first taken for each panel."""
+
 
 class Builder:
     def __init__(
@@ -48,6 +51,8 @@ class Builder:
         self.settings = Buffer(1 + graph.settings, FLOAT64, Space.STEP)
         self.in_rows: dict[Node, Layout] = {}
         self.indices: dict[tuple[Node, int], Layout] = {}
+        self.spectra: dict[Node, Layout] = {}
+        """For each convolution by Winograd's method, its transformed input."""
         self._framed: dict[tuple[Node, Padding], Layout] = {}
 
     # Memory
@@ -135,7 +140,7 @@ class Builder:
     def padded(self, node: Node, padding: Padding) -> Layout:
         """`node` with zeros around it: where it lies if they are there, or else in a copy."""
         (layout,) = self.ready([node]) or [self.layout(node)]
-        if (np.array(layout.zeros or 0) < np.array(padding)).any():
+        if padding and (np.array(layout.zeros or 0) < np.array(padding)).any():
             if (node, padding) not in self._framed:
                 frame = self.allocate_framed(node.shape, node.batched, padding)
                 self._framed[node, padding] = self.copy(layout, frame)
@@ -246,6 +251,11 @@ class Builder:
         self.work.append(stage)
         return stage
 
+    def nest(self, label: str, axes: tuple[Axis, ...], phase: Phase = Phase.SWEEP) -> Stage:
+        """A new stage with these loops, which nothing joins unless it is aimed."""
+        self.work.append(stage := Stage(label, phase, axes, None, True, ()))
+        return stage
+
     def stage(self, node: Node) -> Stage:
         sources = self.ready(node.inputs)
         phase = Phase.SWEEP if nodes.sums_rows(node) else self.phase(node.batched, sources)
@@ -263,6 +273,7 @@ class Builder:
             isinstance(stage, Stage)
             and (stage.shape, stage.batched) == (squeezed(node.shape), node.batched)
             and stage.phase == self.phase(node.batched, sources)
+            and (node.batched or not self._has_ragged_rows(stage))
             and all(
                 source in stage.values
                 and node.shape[len(node.shape) - len(source.shape) :] == source.shape
@@ -275,6 +286,11 @@ class Builder:
             type(node).__name__, node.shape, node.batched, self.phase(node.batched, sources)
         )
 
+    def _has_ragged_rows(self, stage: Stage) -> bool:
+        """Updating short rows that end inside a vector stalls on each one: a flat pass is faster."""
+        rows = stage.shape[-1] if stage.reduced and stage.shape and stage.shape[1:] else 0
+        return stage.phase != Phase.AFTER and rows % self.lanes > 0 and rows < 4 * self.lanes
+
     def store(
         self, stage: Stage, layout: Layout, value: Expr, coordinates: Sequence[Index] | None = None
     ) -> None:
@@ -286,8 +302,11 @@ class Builder:
 
     def define(self, stage: Stage, node: Node, value: Expr) -> None:
         """`stage` computes `node`. If that is a sum over rows, see that it takes in all of them."""
+        places = math.prod(axis.size for axis in stage.reduced[1:]) // self.sample.size
+        if nodes.sums_rows(node) and self.panel.size > 1 and places >= _PLACES_BY_PANEL:
+            stage, value = self._sum_by_panel(stage, node, value)
         if nodes.sums_rows(node) and self.batching.chunks > 1:
-            partial = self.partial_sums(node.shape)
+            partial = self.partial_sums(node.shape, self.batching.shards)
             access = partial.at(self.row, [Index.of(SHARD), *stage.at(node.shape)])
             self.store(
                 stage,
@@ -298,6 +317,15 @@ class Builder:
             stage, value = self.add_shards(partial)
         self.hold(stage, node, value)
 
+    def _sum_by_panel(self, stage: Stage, node: Node, value: Expr) -> tuple[Stage, Expr]:
+        """Let each thread sum the panels that it has computed, which are in its own cache."""
+        partial = self.partial_sums(node.shape, self.panel.size, Space.TEAM)
+        stage.axes, stage.reduced, stage.shape = (self.panel, *stage.axes), stage.reduced[1:], None
+        self.store(stage, partial, value, [self.row[0], *stage.at(node.shape)])
+        stage = self.open("sum of panels", node.shape, False)
+        share = self.element(partial, [self.row[0], *stage.at(node.shape)])
+        return stage, stage.loop([self.panel], share)
+
     def hold(self, stage: Stage, node: Node, value: Expr) -> None:
         self.layouts[node] = layout = self.allocate_framed(
             node.shape, node.batched, self.margins.get(node, ())
@@ -307,11 +335,11 @@ class Builder:
         if nodes.sums_rows(node) and self.graph.distributed:
             self.unjoined.append(layout.buffer)
 
-    def partial_sums(self, shape: Shape) -> Layout:
-        """Memory for each shard's sum, with the shard as first axis."""
-        stride, shards = round_up(math.prod(shape), 2 * self.lanes), self.batching.shards
-        buffer = Buffer(shards * stride, self.graph.dtype, Space.COMMON)
-        return Layout(buffer, (shards, *shape), (stride, *strides_of(shape)))
+    def partial_sums(self, shape: Shape, count: int, space: Space = Space.COMMON) -> Layout:
+        """Memory for `count` sums, along a new first axis."""
+        stride = round_up(math.prod(shape), 2 * self.lanes)
+        buffer = Buffer(count * stride, self.graph.dtype, space)
+        return Layout(buffer, (count, *shape), (stride, *strides_of(shape)))
 
     def continued(self, partial: Access, value: Expr) -> Expr:
         """`value` added to what the shard's earlier chunks have left."""

@@ -10,7 +10,6 @@ from canter.codegen.target import Target
 from canter.codegen.values import FLOAT64
 from canter.graph import nodes
 from canter.graph.trace import OUTPUT, Graph
-from canter.graph.window import Padding
 from canter.kernels.nest import indexed
 from canter.kernels.protocol import Space
 from canter.kernels.transfer import Deliver
@@ -52,7 +51,7 @@ def lower_graph(graph: Graph, forms: Mapping[int, Form], rows: int, target: Targ
 def _lower(b: Builder) -> Lowered:
     graph, order = b.graph, b.graph.nodes()
     loss = Layout(Buffer(1, FLOAT64, Space.STEP), (), ())
-    b.margins = _margins(order)
+    _find_margins(b, order)
     for node in order:
         feed = (
             b.feeds[node.inputs[0]].through(node)
@@ -79,18 +78,11 @@ def _lower(b: Builder) -> Lowered:
     )
 
 
-def _margins(order: list[nodes.Node]) -> dict[nodes.Node, Padding]:
-    margins: dict[nodes.Node, Padding] = {}
+def _find_margins(b: Builder, order: list[nodes.Node]) -> None:
     for node in order:
-        wanted = None
-        if isinstance(node, nodes.Product | nodes.Pool):
-            wanted = node.window.padding
-        elif isinstance(node, nodes.InputGradient):
-            wanted = products.gradient_margins(node.of)
-        if wanted:
-            widest = np.maximum(margins.get(node.inputs[0], 0), wanted).tolist()
-            margins[node.inputs[0]] = tuple(map(tuple, widest))
-    return margins
+        if wanted := products.margins(b, node):
+            widest = np.maximum(b.margins.get(node.inputs[0], 0), wanted).tolist()
+            b.margins[node.inputs[0]] = tuple(map(tuple, widest))
 
 
 def _assign(b: Builder, targets: Mapping[Layout, nodes.Node], after: int) -> int:
@@ -154,7 +146,7 @@ def _needed(b: Builder, needed: set[Buffer]) -> list[Task]:
     """The tasks without the stores that no one reads."""
     tasks = []
     listed: list[Stage | Task] = [*b.feeding, *b.work]
-    for item in reversed(sorted(listed, key=lambda item: item.phase)):
+    for item in sorted(listed, key=lambda item: item.phase)[::-1]:
         task = item.task(b.graph.dtype, needed) if isinstance(item, Stage) else item
         if task and (not task.writes or task.writes & needed):
             tasks.append(task)

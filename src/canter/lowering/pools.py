@@ -12,7 +12,7 @@ from canter.graph import nodes
 from canter.kernels.nest import Axis, Index, Place
 from canter.lowering.builder import Builder
 from canter.lowering.layout import strides_of
-from canter.lowering.products import Sliding, add_to, aim, hand_out
+from canter.lowering.products import Sliding, add_to, hand_out
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage, is_short
 
@@ -26,7 +26,7 @@ class _Axes:
 
     def stage(self, b: Builder, node: nodes.Node) -> Stage:
         stage = b.stage(node)
-        aim(stage, node.shape, b.loops([self.channel, *self.sliding.places], node.batched), self.y)
+        stage.aim(node.shape, b.loops([self.channel, *self.sliding.places], node.batched), self.y)
         return stage
 
     def candidate(self, b: Builder) -> Any:
@@ -102,7 +102,7 @@ def _(node: nodes.PoolGradient, b: Builder) -> None:
     axes = (a.channel, *(axis for pair in zip(a.sliding.places, a.sliding.taps) for axis in pair))
     if window.partitions(node.shape[1:]):
         stage = b.stage(node)
-        aim(stage, node.shape, b.loops(axes, node.batched), a.x)
+        stage.aim(node.shape, b.loops(axes, node.batched), a.x)
         b.define(stage, node, share)
     else:
         add_to(b, hand_out(b, node, window, axes, a.sliding), node, window, a.x, share)

@@ -7,10 +7,12 @@ from canter.formula.expr import ZERO, Expr, apply, leaf
 from canter.graph import nodes
 from canter.graph.window import Padding, Window
 from canter.kernels.nest import Axis, Index
+from canter.lowering import halves, winograd
 from canter.lowering.builder import Builder
 from canter.lowering.layout import Layout
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage
+from canter.lowering.winograd import Tiles
 from canter.memory import Shape, round_up
 
 
@@ -45,7 +47,7 @@ class Sliding:
 
 
 class _Axes:
-    """`y[group, output, places] += x[group, channel, places + taps] * w[group, output, channel, taps]`."""
+    """In each group, `y[output, places] += x[channel, places + taps] * w[output, channel, taps]`."""
 
     def __init__(self, node: nodes.Product, sizes: Shape | None = None) -> None:
         outputs, channels = node.inputs[1].shape[:2]
@@ -64,12 +66,6 @@ class _Axes:
         self.w = [output, Index.of(self.channel), *self.sliding.kernel]
 
 
-def aim(stage: Stage, shape: Shape, axes: tuple[Axis, ...], coordinates: list[Index]) -> None:
-    """Let `stage` reach the elements of `shape` through other loops than its own."""
-    stage.axes = axes
-    stage.coordinates = tuple(c for c, size in zip(coordinates, shape) if size != 1)
-
-
 def _loop_order(b: Builder, a: _Axes, made: Axis, read: Layout, weight: Layout) -> tuple[Axis, ...]:
     """The larger factor is outermost: it is read once, and each thread reads only its part."""
     if weight.buffer.size > read.buffer.size:
@@ -81,79 +77,90 @@ def _product(b: Builder, *factors: tuple[Layout, list[Index]]) -> Expr:
     return apply("mul", *(b.element(*factor) for factor in factors))
 
 
-def gradient_margins(node: nodes.Product) -> Padding | None:
-    """The zeros around the result's gradient that let each input collect its own.
+def _gradient_padding(node: nodes.Product) -> Padding:
+    """The zeros around the result's gradient that let each input collect its own."""
+    pairs = zip(node.window.spans, node.window.padding)
+    return tuple((max(span - 1 - a, 0), max(span - 1 - z, 0)) for span, (a, z) in pairs)
 
-    None where most terms would be zeros, and it is better to hand the gradient out.
-    """
-    window, x = node.window, node.inputs[0]
-    waste = math.prod(x.shape[1:]) / math.prod(node.shape[1:])
-    if any(stride > 1 for stride in window.stride) or waste > 1.1 + 4 * node.groups / node.shape[0]:
-        return None
-    return tuple(
-        (max(span - 1 - a, 0), max(span - 1 - z, 0))
-        for span, (a, z) in zip(window.spans, window.padding)
-    )
+
+def _hands_out(node: nodes.Product) -> bool:
+    """Whether inputs that collected their own gradients would add up too many zeros."""
+    waste = math.prod(node.inputs[0].shape[1:]) / math.prod(node.shape[1:])
+    return max(node.window.stride, default=1) > 1 or waste > 1.1 + 4 * node.groups / node.shape[0]
+
+
+def _tiles(b: Builder, node: nodes.Node) -> Tiles | None:
+    if isinstance(node, nodes.Product | nodes.InputGradient):
+        return Tiles.best(b, getattr(node, "of", node), node.shape[1:])  # type: ignore[arg-type]
+    return _tiles(b, node.of) if isinstance(node, nodes.WeightGradient) else None
+
+
+def margins(b: Builder, node: nodes.Node) -> Padding:
+    """The zeros that `node` would like to find around its first input."""
+    tiles, padding = _tiles(b, node), None
+    if isinstance(node, nodes.Product | nodes.Pool):
+        padding = node.window.padding
+    elif isinstance(node, nodes.InputGradient) and (tiles or not _hands_out(node.of)):
+        padding = _gradient_padding(node.of)
+    return tiles.margins(padding) if tiles else padding or ()
+
+
+def _define(b: Builder, stage: Stage, node: nodes.Node, weight: nodes.Node, total: Expr) -> None:
+    if halves.pays(b, weight.shape):
+        halves.halve(b, stage)
+    b.define(stage, node, total)
 
 
 @lower.register
 def _(node: nodes.Product, b: Builder) -> None:
-    x, weight, a = (
-        b.padded(node.inputs[0], node.window.padding),
-        b.layout(node.inputs[1]),
-        _Axes(node),
-    )
-    stage = b.stage(node)
-    aim(stage, node.shape, _loop_order(b, a, a.output, x, weight), a.y)
-    b.define(stage, node, stage.loop((a.channel, *a.taps), _product(b, (x, a.x), (weight, a.w))))
+    x, weight = b.padded(node.inputs[0], margins(b, node)), b.layout(node.inputs[1])
+    if tiles := _tiles(b, node):
+        return winograd.correlate(b, node, tiles, x, weight)
+    stage, a = b.stage(node), _Axes(node)
+    stage.aim(node.shape, _loop_order(b, a, a.output, x, weight), a.y)
+    total = stage.loop((a.channel, *a.taps), _product(b, (x, a.x), (weight, a.w)))
+    _define(b, stage, node, node.inputs[1], total)
 
 
 @lower.register
 def _(node: nodes.WeightGradient, b: Builder) -> None:
+    if tiles := _tiles(b, node):
+        return winograd.weight_gradient(b, node, tiles)
     change, source = b.layout(node.inputs[0]), node.inputs[1]
     x = b.rows(source) if _wants_rows(b, node) else b.padded(source, node.of.window.padding)
     stage, a = b.stage(node), _Axes(node.of)
-    aim(stage, node.shape, (a.group, a.output, a.channel, *a.taps), a.w)
-    b.define(stage, node, stage.loop(b.loops(a.places), _product(b, (change, a.y), (x, a.x))))
+    stage.aim(node.shape, (a.group, a.output, a.channel, *a.taps), a.w)
+    total = stage.loop(b.loops(a.places), _product(b, (change, a.y), (x, a.x)))
+    _define(b, stage, node, node, total)
 
 
 def _wants_rows(b: Builder, node: nodes.WeightGradient) -> bool:
-    """Whether a dense layer's input is worth transposing, to spare adding up lanes for each weight."""
+    """Whether transposing a dense layer's input costs less than adding up each weight's lanes."""
     if node.of.window.kernel or not b.batching.in_lanes:
         return False
     (outputs, inputs), vectors = node.shape, b.batching.chunk / b.lanes
-    turning = 0 if node.inputs[1] in b.feeds else 3 * vectors / outputs
+    turning = 0 if node.inputs[1] in b.feeds else 5 * vectors / outputs
     return vectors / 2 * round_up(inputs, b.lanes) / inputs + turning < 1.1 * vectors / 2 + 1.75
 
 
 @lower.register
 def _(node: nodes.InputGradient, b: Builder) -> None:
-    weight, window, margins = b.layout(node.inputs[1]), node.of.window, gradient_margins(node.of)
-    if margins is None:
-        change, a = b.layout(node.inputs[0]), _Axes(node.of)
+    weight, window, tiles = b.layout(node.inputs[1]), node.of.window, _tiles(b, node)
+    change = b.padded(node.inputs[0], zeros := margins(b, node))
+    if tiles:
+        return winograd.correlate(b, node, tiles, change, weight, backwards=True)
+    if _hands_out(node.of):
+        a = _Axes(node.of)
         stage = hand_out(b, node, window, (a.group, *a.places, *a.taps, a.channel), a.sliding)
-        add_to(
-            b,
-            stage,
-            node,
-            window,
-            a.x,
-            stage.loop([a.output], _product(b, (change, a.y), (weight, a.w))),
-        )
-        return
-    change, a = b.padded(node.inputs[0], margins), _Axes(node.of, node.shape[1:])
-    parts = zip(a.sliding.output, a.sliding.kernel, window.dilation, window.padding, margins)
-    origin = [
-        a.y[0],
-        *(place + tap * -gap + pad[0] + margin[0] for place, tap, gap, pad, margin in parts),
-    ]
-    stage = b.stage(node)
-    aim(
-        stage, node.shape, _loop_order(b, a, a.channel, change, weight), [a.x[0], *a.sliding.output]
-    )
-    b.define(
-        stage, node, stage.loop((a.output, *a.taps), _product(b, (change, origin), (weight, a.w)))
-    )
+        share = stage.loop([a.output], _product(b, (change, a.y), (weight, a.w)))
+        return add_to(b, stage, node, window, a.x, share)
+    stage, a = b.stage(node), _Axes(node.of, node.shape[1:])
+    parts = zip(a.sliding.output, a.sliding.kernel, window.dilation, window.padding, zeros)
+    places = (place + tap * -gap + pad[0] + zero[0] for place, tap, gap, pad, zero in parts)
+    order = _loop_order(b, a, a.channel, change, weight)
+    stage.aim(node.shape, order, [a.x[0], *a.sliding.output])
+    term = _product(b, (change, [a.y[0], *places]), (weight, a.w))
+    _define(b, stage, node, node.inputs[1], stage.loop((a.output, *a.taps), term))
 
 
 def hand_out(

@@ -134,7 +134,7 @@ def _(node: nodes.Lookup, b: Builder) -> None:
 
 @lower.register
 def _(node: nodes.LookupGradient, b: Builder) -> None:
-    values, partial = b.rows(node.inputs[0]), b.partial_sums(node.shape)
+    values, partial = b.rows(node.inputs[0]), b.partial_sums(node.shape, b.batching.shards)
     indices, description = _indexed(b, node.inputs[1], node.shape, values)
     stage = b.open("clear", node.shape, False)
     here = [Index.of(SHARD), *stage.at(node.shape)]

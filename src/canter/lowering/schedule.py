@@ -77,7 +77,8 @@ def _conflict(a: Task, b: Task) -> bool:
 def place_scratch(entries: list[Entry], space: Space) -> tuple[dict[Buffer, int], int]:
     """A byte offset for each scratch buffer of `space`, and the bytes that they take in all."""
     lives: dict[Buffer, tuple[float, float]] = {}
-    for entry in entries:
+    # Sums that processes join come first, and so lie side by side.
+    for entry in sorted(entries, key=lambda entry: entry.task.routine is not None):
         for buffer in entry.task.buffers:
             if buffer.space is space and buffer.array is None:
                 lasting = (

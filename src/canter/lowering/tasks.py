@@ -9,13 +9,13 @@ from math import prod
 from typing import Any, Literal
 
 from canter.codegen.values import DType
-from canter.formula.expr import Expr, apply
+from canter.formula.expr import Expr, apply, substitute
 from canter.graph.nodes import Node
 from canter.kernels.nest import TOTAL, Access, Axis, Index, Nest, Place, at, indexed
 from canter.kernels.protocol import Routine
 from canter.kernels.tiles import Tiled
 from canter.kernels.tiling import operation_count
-from canter.lowering.layout import Buffer
+from canter.lowering.layout import Buffer, squeezed
 from canter.memory import Shape
 
 _UNROLLED_OPERATIONS = 200
@@ -69,6 +69,13 @@ class Stage:
     values: dict[Node, Expr] = field(default_factory=dict)
     stores: dict[Access, Expr] = field(default_factory=dict)
     """Those that nothing else reads are dropped in the end."""
+    spread: list[tuple[dict[Axis, Index], Expr]] = field(default_factory=list)
+    """If one turn of the loops gives several elements: where each lies, and its "total"."""
+
+    def aim(self, shape: Shape, axes: tuple[Axis, ...], coordinates: Sequence[Index]) -> None:
+        """Reach the elements of `shape` through these loops."""
+        self.shape, self.axes = squeezed(shape), axes
+        self.coordinates = tuple(c for c, size in zip(coordinates, shape) if size != 1)
 
     def at(self, shape: Shape) -> list[Index]:
         """The coordinates, for a shape that may have more axes of length 1."""
@@ -94,11 +101,8 @@ class Stage:
         return reduce(lambda a, b: apply(combine, a, b), terms)
 
     def accesses(self) -> list[Any]:
-        return [
-            value
-            for value in indexed(self.update, *self.stores.values())
-            if not isinstance(value, Place)
-        ]
+        roots = (self.update, *self.stores.values(), *(total for _, total in self.spread))
+        return [value for value in indexed(*roots) if not isinstance(value, Place)]
 
     @property
     def reads(self) -> set[Buffer]:
@@ -108,6 +112,15 @@ class Stage:
         stores = tuple(store for store in self.stores.items() if store[0].operand in needed)
         if not stores:
             return None
+        if self.spread:
+            stores = tuple(
+                (
+                    replace(access, index=access.index.given(places)),
+                    substitute(at(value, places), {TOTAL: total}),
+                )
+                for places, total in self.spread
+                for access, value in stores
+            )
         numbers: dict[Any, int] = {}
 
         def numbered(value: Any) -> Any:

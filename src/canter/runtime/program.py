@@ -49,12 +49,15 @@ class Program:
         self.cycles = lowered.cycles(target) if cycles is None else cycles
         self.pace = Pace(self.cycles)
         self.idle: list[Frame] = []
+        self.graph: Graph | None = None
 
     @classmethod
     def compile(cls, graph: Graph, forms: Mapping[int, Form], rows: int) -> "Program":
         """For batches of up to `rows`, from arrays of the given forms."""
         target = targets.current()
-        return cls(lower_graph(graph, forms, rows, target), target)
+        program = cls(lower_graph(graph, forms, rows, target), target)
+        program.graph = graph
+        return program
 
     def frame(self) -> "Frame":
         """Memory for one call, to be put back in `idle` afterwards."""
@@ -119,23 +122,22 @@ class Frame:
         table, place = np.zeros((len(entries), Instruction.SIZE), np.int64), address_of(operands)
         for line, entry in zip(table, entries):
             task = entry.task
-            line[:] = (
-                program.functions[task].address if task.routine else self._callback(task),
-                place,
-                entry.flags,
-            )
+            function = program.functions[task].address if task.routine else self._callback(task)
+            line[: Instruction.FLAGS + 1] = function, place, entry.flags
             place += 8 * len(task.buffers)
         for word, phase in zip((Job.BEFORE, Job.SWEEP, Job.AFTER, Job.END), range(len(Phase) + 1)):
             self.words[word] = address_of(table) + table.strides[0] * sum(
                 e.task.phase < phase for e in entries
             )
-        self._kept += [operands, table]
+        self._kept.append(operands)
+        self.instructions = table
 
     def _callback(self, task: Task) -> int:
         """A kernel that is Python: it runs on the calling thread, while the others wait."""
         memory = self._memory[Space.COMMON][0]
         starts = [self._addresses[buffer] - address_of(memory) for buffer in task.buffers]
-        arrays = [memory[start:].view(b.dtype)[: b.size] for start, b in zip(starts, task.buffers)]
+        last = task.buffers[-1]
+        arrays = [memory[starts[0] : starts[-1] + last.size * last.dtype.itemsize].view(last.dtype)]
 
         def join(operands: int, context: int) -> int:
             try:

@@ -1,0 +1,106 @@
+"""The second half of a block's work: computing its values from the totals, and storing them."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from canter.codegen.formulas import VectorFormulas
+from canter.codegen.values import Value
+from canter.formula.expr import Expr, leaf, steady_parts, substitute
+from canter.kernels.cursor import Cursor, Reader, Site, along
+from canter.kernels.nest import TOTAL, Access, Axis, Indexed, indexed
+from canter.kernels.tiling import operation_count
+
+_UNROLLED_OPERATIONS = 40
+"""Short formulas are unrolled up to this size: more costs compile time and gains nothing."""
+_INTERLEAVED_OPERATIONS = 160
+"""Long ones run side by side up to this size, or the core would wait for each one's results."""
+
+
+class Finishing:
+    def __init__(self, site: Site, parked: Access) -> None:
+        self.site, self.nest, self.tiling, self.k = site, site.nest, site.tiling, site.call.k
+        self.parked = parked
+        roots = [substitute(value, {TOTAL: leaf(parked)}) for _, value in self.nest.stores]
+        written = {access.operand for access, _ in self.nest.stores}
+        self.in_place = any(getattr(value, "operand", None) in written for value in indexed(*roots))
+        self.values = VectorFormulas(self._hoist(roots), self.nest.dtype)
+        target, tiling = self.nest.stores[0][0].index, self.tiling
+        self.axes = [axis for axis in self.nest.axes if tiling.block[axis] > 1]
+        self.axes.sort(key=lambda axis: -abs(target.stride(axis)) * tiling.step(axis))
+
+    def _hoist(self, roots: list[Expr]) -> list[Expr]:
+        """Compute what no loop changes, such as settings, before the loops."""
+        parts = steady_parts(roots, lambda v: not (isinstance(v, Indexed) and v.index.terms))
+        reader = self.site.reader(self.tiling.vector)
+        read = partial(reader.read, cursor=Cursor({(): 0}))
+        values = VectorFormulas(parts, self.nest.dtype).emit(self.k, reader.width, [read])
+        self.hoisted = {part: value for part, (value,) in zip(parts, values)}
+        return [substitute(root, {part: leaf(part) for part in parts}) for root in roots]
+
+    def _following(self, cursor: Cursor) -> Cursor:
+        indices = [value.index for value in self.nest.finishing]
+        return cursor.following([*indices, along(self.tiling.vector), self.parked.index])
+
+    def prefetch(self, cursor: Cursor) -> None:
+        """Start fetching what is updated in place from beyond the second cache: weights, mostly."""
+        targets = [access for access, _ in self.nest.stores]
+        size = sum(access.index.footprint for access in targets) * self.nest.dtype.itemsize
+        if not self.in_place or self.nest.serial or size < self.k.target.second_cache // 4:
+            return
+        with self._loops(self._following(cursor), {}, 4) as cursors:
+            reader = self.site.reader(self.tiling.vector)
+            for here, access in itertools.product(cursors, targets):
+                reader.view(access, here).prefetch()
+
+    def emit(self, cursor: Cursor, repeated: dict[Axis, Value]) -> None:
+        """What another block does too is skipped if it is done in place, and harmless if not."""
+        operations = operation_count(*self.values.roots) + len(self.nest.finishing)
+        copies = max(_UNROLLED_OPERATIONS // operations, 1)
+        if not self.in_place:
+            copies = max(copies, min(_INTERLEAVED_OPERATIONS // operations, 4))
+        skipped = repeated if self.in_place else {}
+        with self._loops(self._following(cursor), skipped, copies) as cursors:
+            # Along serial axes, one point reads what the one before has stored.
+            for group in [[here] for here in cursors] if self.nest.serial else [cursors]:
+                self._store(group)
+
+    @contextmanager
+    def _loops(
+        self, cursor: Cursor, skipped: dict[Axis, Value], copies: int
+    ) -> Iterator[list[Cursor]]:
+        """Loop over the block, at most `copies` points at a time."""
+        tiling, together = self.tiling, {}
+        for axis in reversed(self.axes):
+            length = tiling.block[axis]
+            if self.in_place:
+                fitting = [n for n in range(1, copies + 1) if length % n == 0]
+                together[axis] = 1 if axis in skipped else fitting[-1]
+            else:
+                together[axis] = -(-length // -(-length // copies))
+            copies //= together[axis]
+        with ExitStack() as loops:
+            for axis in (axis for axis in self.axes if together[axis] < tiling.block[axis]):
+                length, step = tiling.block[axis], together[axis]
+                place = loops.enter_context(self.k.loop(skipped.get(axis, 0), length, step))
+                place = place.at_most(length - step) if length % step else place
+                cursor = cursor.moved(axis, place * tiling.step(axis))
+            ranges = (range(0, together[a] * tiling.step(a), tiling.step(a)) for a in self.axes)
+            yield [cursor.shifted(dict(zip(self.axes, p))) for p in itertools.product(*ranges)]
+
+    def _store(self, cursors: list[Cursor]) -> None:
+        reader = self.site.reader(self.tiling.vector)
+        reads = [partial(self._read, reader, cursor) for cursor in cursors]
+        results = self.values.emit(self.k, reader.width, reads)
+        # In place, all is read before anything is stored. Otherwise early stores free registers.
+        for (access, _), values in zip(
+            self.nest.stores, list(results) if self.in_place else results
+        ):
+            stride = access.index.stride(reader.lane)
+            for cursor, value in zip(cursors, values):
+                reader.view(access, cursor).store(value, stride, reader.mask(cursor))
+
+    def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:
+        return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)

@@ -1,0 +1,138 @@
+"""The first half of a block's work: its totals, held in registers."""
+
+import itertools
+import math
+import operator
+from functools import partial
+from typing import Any
+
+from canter.codegen.formulas import VectorFormulas, maximum
+from canter.codegen.values import Integer, Value
+from canter.kernels.cursor import Cursor, Reader, Site, along
+from canter.kernels.nest import TOTAL, Access, Axis
+from canter.kernels.shuffles import lane_totals
+from canter.memory import CACHE_LINE
+
+Point = dict[Axis, int]
+_TURNS_AHEAD = 12
+
+
+class Totals:
+    """Leaves the totals of a block in `parked`, on the stack."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.nest, self.tiling, self.k = site, site.nest, site.tiling, site.call.k
+        self.across = self.tiling.lane in self.nest.reduced
+        self.update = VectorFormulas([self.nest.update], self.nest.dtype)
+        self.order = sorted(self.nest.reduced, key=lambda axis: axis == self.tiling.lane)
+        self.points = self._points()
+        self.parked = self._parking()
+
+    def _points(self) -> list[Point]:
+        """The tile's points. The factor with fewer values varies faster, and stays in registers."""
+        tile = self.tiling.tile
+        moved = [[axis for axis in tile if value.index.stride(axis)] for value in self.nest.factors]
+        slow = max(moved, key=lambda axes: math.prod(tile[axis] for axis in axes), default=[])
+        axes = sorted(tile, key=lambda axis: axis not in slow)
+        places = (range(0, tile[axis] * self._step(axis), self._step(axis)) for axis in axes)
+        return [dict(zip(axes, point)) for point in itertools.product(*places)]
+
+    def _step(self, axis: Axis) -> int:
+        return self.tiling.width(axis) if axis == self.tiling.lane else 1
+
+    def _parking(self) -> Access:
+        """Where lanes are added up, each line has room in front for a tile that is moved back."""
+        tiling, vector = self.tiling, self.tiling.vector
+        margin = tiling.lanes * self.across
+        index = along(Axis("parked", 0)) + along(vector) + margin
+        size = margin + tiling.block[vector] * tiling.step(vector)
+        for axis in (axis for axis in tiling.tile if axis != vector):
+            index, size = index + along(axis) * size, size * tiling.block[axis]
+        if self.nest.reduced:
+            self.site.views["parked"] = self.k.stack(size, self.nest.dtype)
+        return Access("parked", index)
+
+    def emit(self, cursor: Cursor) -> None:
+        indices = [value.index for value in self.nest.factors]
+        cursor = cursor.following([*indices, along(self.tiling.lane), along(self.tiling.vector)])
+        if self.across:
+            self._add_up_lanes(cursor)
+        else:
+            for point, total in zip(self.points, self._tile(cursor)):
+                self._park(point, total)
+
+    def _add_up_lanes(self, cursor: Cursor) -> None:
+        """Fill the block tile by tile, with one vector for each line of totals."""
+        tiling, vector = self.tiling, self.tiling.vector
+        combine = operator.add if self.nest.combine == "add" else maximum
+        size, start = tiling.tile.get(vector, 1), self.k.value(cursor.position(along(vector)))
+        length = (vector.size - start).at_most(tiling.block[vector] * tiling.step(vector))
+        with self.k.loop(0, length, size) as nominal:
+            moved = nominal.at_most(length - size)
+            lines: dict[tuple[tuple[Axis, int], ...], list[Value]] = {}
+            for point, total in zip(self.points, self._tile(cursor.moved(vector, moved))):
+                lines.setdefault(tuple((point | {vector: 0}).items()), []).append(total)
+            for line, totals in lines.items():
+                self._park(dict(line), lane_totals(totals, combine), moved)
+
+    def _park(self, point: Point, value: Value, moved: Integer = 0) -> None:
+        place = Cursor({}, point).displacement(self.parked.index)
+        self.site.views["parked"].at(moved + place).store(value)
+
+    def _tile(self, cursor: Cursor) -> list[Value]:
+        """The total of each point of the tile at `cursor`, still spread over the lanes."""
+        start = 0 if self.nest.combine == "add" else -math.inf
+        empty = self.k.constant(start, self.nest.dtype, self.tiling.width(self.tiling.lane))
+        return self._sweep(self.order, cursor, [empty] * len(self.points))
+
+    def _sweep(self, axes: list[Axis], cursor: Cursor, totals: list[Value]) -> list[Value]:
+        if not axes:
+            return self._add_terms(cursor, totals)
+        axis, step = axes[0], self._step(axes[0])
+        count = self.site.call.context[axis.count] if axis.count else axis.size // step
+
+        def turn(number: Integer, totals: list[Value]) -> list[Value]:
+            return self._sweep(axes[1:], cursor.moved(axis, number * step), totals)
+
+        if isinstance(count, Value) or count > 1:
+            totals = self.k.fold(count, totals, turn)
+        elif count:
+            totals = turn(0, totals)
+        if rest := axis.size % step:
+            inside = self.k.integers(range(step)) < rest
+            totals = [inside.select(new, old) for new, old in zip(turn(count, totals), totals)]
+        return totals
+
+    def _add_terms(self, cursor: Cursor, totals: list[Value]) -> list[Value]:
+        reader = self.site.reader(self.tiling.lane)
+        self._prefetch(reader, cursor)
+        reads = (
+            partial(_read, total, reader, cursor.shifted(point))
+            for point, total in zip(self.points, totals)
+        )
+        return [next(self.update.emit(self.k, reader.width, [read]))[0] for read in reads]
+
+    def _prefetch(self, reader: Reader, cursor: Cursor) -> None:
+        """Ask early for factors that come from afar in strides, which the core does not foresee."""
+        inner, size = self.order[-1], self.nest.dtype.itemsize
+        for value in self.nest.factors:
+            jump = value.index.stride(inner) * self._step(inner)
+            far = value.index.footprint * size > self.k.target.second_cache // 2
+            if (
+                isinstance(value, Access)
+                and far
+                and jump * size > 4 * CACHE_LINE
+                and inner.size > _TURNS_AHEAD
+            ):
+                ends = {cursor.shifted(point).displacement(value.index) for point in self.points}
+                if (max(ends) - min(ends)) * size <= 4 * CACHE_LINE:
+                    view = reader.view(value, cursor).at(jump * _TURNS_AHEAD)
+                    for offset in {
+                        *range(0, max(ends) - min(ends), CACHE_LINE // size),
+                        max(ends) - min(ends),
+                    }:
+                        view.at(offset).prefetch()
+
+
+def _read(total: Value, reader: Reader, cursor: Cursor, value: Any) -> Value:
+    return total if value is TOTAL.value else reader.read(value, cursor)
