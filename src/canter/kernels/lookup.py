@@ -42,9 +42,9 @@ class Lookup(_Indexed):
         with (
             k.loop(*call.share(call.context[Context.PANELS] * self.panel)) as row,
             self._entries(call, row) as (index, values),
-            pieces(k, self.size, k.target.lanes(table.dtype)) as (start, width),
         ):
-            values.at(start).store(table.at(index * self.size + start).load(width))
+            for start, width in pieces(k, self.size, k.target.lanes(table.dtype)):
+                values.at(start).store(table.at(index * self.size + start).load(width))
 
 
 @dataclass(frozen=True)

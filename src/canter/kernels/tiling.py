@@ -21,6 +21,7 @@ _LATENCY = 4
 _LANE_SUM = 1.75
 """Cycles to add up the lanes of one total."""
 _LINE_CYCLES = 2
+_WAYS = 8
 _TILE_START = 24
 _ROW_START = 3
 """Cycles lost for each row of a tile, in each large array that is read or written at its end."""
@@ -150,7 +151,10 @@ class _TileModel:
         self.across = lane in nest.reduced
         self.extent = {axis: axis.size for axis in nest.axes + nest.reduced}
         self.extent[lane] = _vectors(lane, self.lanes)
-        self.free = [axis for axis in nest.axes if self.extent[axis] > 1]
+        # Outermost panels are what threads take whole, to keep each in one core's cache.
+        shared = nest.axes[0] if nest.axes[0].count else None
+        self.moving = [axis for axis in nest.axes if self.extent[axis] > 1]
+        self.free = [axis for axis in self.moving if axis != shared]
         self.depth = math.prod(self.extent[axis] for axis in nest.reduced)
         self.operations = max(operation_count(nest.update) - target.fused_multiply_add, 1)
         self.uses = [[a for a in nest.axes if value.index.stride(a)] for value in nest.factors]
@@ -216,7 +220,7 @@ class _TileModel:
         step += 0.06 * loads + 0.15 * fetching + 0.3
         rows = totals / tile.get(self.vector, 1)
         ending = totals * (0.5 + self.across * _LANE_SUM) + _ROW_START * rows * self.streams
-        turns = math.prod([self._turns(axis, tile.get(axis, 1)) for axis in self.free])
+        turns = math.prod([self._turns(axis, tile.get(axis, 1)) for axis in self.moving])
         return turns * (self.depth * step + ending + _TILE_START)
 
     def _turns(self, axis: Axis, size: int) -> float:
@@ -230,13 +234,23 @@ class _TileModel:
         lengths = {axis: axis.size for axis in self.nest.reduced} | tile
         if not self.across:
             lengths[self.lane] = tile.get(self.lane, 1) * _width(self.lane, self.lanes)
-        moving = [axis for axis in self.free if tile.get(axis, 1) < self.extent[axis]][-1:]
-        missed = 0.0
+        moving = [axis for axis in self.moving if tile.get(axis, 1) < self.extent[axis]][-1:]
+        missed, line = 0.0, CACHE_LINE // self.nest.dtype.itemsize
         for value in self.nest.factors:
-            touched = _touched(value.index, lengths, CACHE_LINE // self.nest.dtype.itemsize)
+            touched = _touched(value.index, lengths, line)
             stays = touched <= self.near and not any(map(value.index.stride, moving))
             missed += 0 if stays or value.index.footprint <= self.near else touched
+            if (crowd := _crowding(value.index, tile, self.nest.dtype.itemsize)) > _WAYS:
+                missed += crowd * self.depth * line / 2
         return missed * self.nest.dtype.itemsize / CACHE_LINE
+
+
+def _crowding(index: Index, tile: dict[Axis, int], size: int) -> int:
+    """How many of a tile's loads lie whole pages apart, and so in one set of the first cache."""
+    pages = (
+        tile[axis] for axis, stride in index.terms if axis in tile and stride * size % 4096 == 0
+    )
+    return math.prod(pages)
 
 
 def _touched(index: Index, lengths: dict[Axis, int], line: int) -> float:

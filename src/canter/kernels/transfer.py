@@ -1,8 +1,7 @@
 """The only kernels that touch the caller's arrays. They never read or write past a row's end."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from canter.codegen.formulas import VectorFormulas
 from canter.codegen.kernel import Kernel
 from canter.codegen.target import Target
-from canter.codegen.values import FLOAT32, FLOAT64, INT64, UINT32, DType, Integer, Value
+from canter.codegen.values import FLOAT32, FLOAT64, INT64, UINT32, UINT64, DType, Integer, Value
 from canter.codegen.views import View
 from canter.formula.expr import Expr
 from canter.kernels.protocol import Call, Context, Job
@@ -18,27 +17,20 @@ from canter.kernels.tiling import operation_count
 
 _BYTE = np.dtype(np.uint8)
 _PREFETCH_BYTES = 4096
+ROWS_AHEAD = 64
 
 
-@contextmanager
 def pieces(k: Kernel, size: int, lanes: int) -> Iterator[tuple[Integer, int]]:
-    """The start and width of vectors that cover `size` elements. The last may overlap."""
+    """The start and width of vectors that cover `size` elements. The last may overlap.
+
+    Many are covered by a loop, which is open while the caller handles its one piece.
+    """
     width = min(lanes, 1 << size.bit_length() - 1)
-    if size == width:
-        yield 0, width
+    if size <= 2 * width:
+        yield from ((start, width) for start in sorted({0, size - width}))
     else:
         with k.loop(0, size, width) as start:
             yield start.at_most(size - width) if size % width else start, width
-
-
-def _row_finder(call: Call, slot: int) -> Callable[[Value], View]:
-    """From a place in the epoch to the caller's row, with no branch on whether there is an order."""
-    k, order = call.k, call.context[Context.ORDER]
-    data, stride, ordered = call.job[Job.DATA + slot], call.job[Job.STRIDE + slot], order > 0
-    numbers, listed = k.view(ordered.select(order, call.context.address)), ordered.select(-1, 0)
-    return lambda place: k.view(
-        data + (numbers[place & listed] & listed | place & ~listed) * stride, _BYTE
-    )
 
 
 def _decode(view: View, dtype: DType, width: int) -> Value:
@@ -64,8 +56,9 @@ def _widen_half(bits: Value) -> Value:
 class Gather:
     """Copies the chunk's rows from the caller's array, converting and checking them.
 
-    Operands: the target `[row][stride]`; the byte offset of each element in the caller's row;
-    and perhaps a shift and a scale for each. The last row is repeated to fill its panel.
+    Operands: the target `[row][stride]`; 0, 1, 2, … for `capacity + ROWS_AHEAD` rows; the byte
+    offset of each element in the caller's row; and perhaps a shift and a scale for each.
+    The last row is repeated to fill its panel.
     """
 
     slot: int
@@ -82,22 +75,25 @@ class Gather:
         return self.capacity * (4 + self.size * (0.25 if self.contiguous else 2))
 
     def emit(self, call: Call) -> None:
-        k, context, (target, offsets, *scaling) = call.k, call.context, call.operands
+        k, context, (target, counting, offsets, *scaling) = call.k, call.context, call.operands
         first, last = context[Context.FIRST], context[Context.ROWS] - 1
-        lanes, start_offset = k.target.lanes(target.dtype), offsets[0]
-        ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), 64)
-        lead = (call.job[Job.ROWS] - 1 - first - last).at_most(ahead)
-        row_at = _row_finder(call, self.slot)
+        order, stride = context[Context.ORDER], call.job[Job.STRIDE + self.slot]
+        # Without an order, the rows are found the same way: by counting from the chunk's first.
+        numbers = k.view((order > 0).select(order + first * 8, counting.address))
+        data = k.view(call.job[Job.DATA + self.slot], _BYTE).at(
+            (order > 0).select(0, first * stride)
+        )
+        ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), ROWS_AHEAD)
+        upcoming = numbers.at((call.job[Job.ROWS] - 1 - first - last).at_most(ahead))
+        data = data.at(offsets[0]) if self.contiguous else data
+        lanes = k.target.lanes(target.dtype) if self.contiguous else 1
         with k.loop(*call.share(context[Context.PANELS] * self.panel)) as row:
-            place = first + row.at_most(last)
-            source, upcoming = row_at(place), row_at(place + lead)
-            with pieces(k, self.size, lanes if self.contiguous else 1) as (start, width):
-                offset = (
-                    start_offset + start * self.dtype.itemsize
-                    if self.contiguous
-                    else offsets[start]
-                )
-                upcoming.at(offset).prefetch()
+            real = row.at_most(last)
+            source, later = data.at(numbers[real] * stride), data.at(upcoming[real] * stride)
+            for start, width in pieces(k, self.size, lanes):
+                offset = start * self.dtype.itemsize if self.contiguous else offsets[start]
+                if self.size > 1:
+                    later.at(offset).prefetch()
                 value = _decode(source.at(offset), self.dtype, width)
                 if scaling:
                     shift, scale = (view.at(start).load(width) for view in scaling)
@@ -114,6 +110,8 @@ class Gather:
             value, largest = value.to(dtype), float(np.finfo(dtype).max)
             low, high = max(low, -largest), min(high, largest)
         good = value.call("fabs") <= high if low == -high != 0 else (value >= low) & (value <= high)
+        if self.whole and low == 0 and value.dtype.kind != "f":
+            good = value.to(UINT64) <= high
         if self.whole:
             value = good.select(value, low)  # so that it is safe as an index whatever happens next
             good &= value.to(INT64).to(value.dtype).equals(value)
@@ -139,7 +137,7 @@ class Deliver:
         data, stride = call.job[Job.DATA + self.slot], call.job[Job.STRIDE + self.slot]
         with k.loop(*call.share(call.context[Context.ROWS])) as row:
             target = k.view(data + (first + row) * stride, source.dtype)
-            with pieces(k, self.size, k.target.lanes(source.dtype)) as (start, width):
+            for start, width in pieces(k, self.size, k.target.lanes(source.dtype)):
                 target.at(start).store(source.at(row * self.stride + start).load(width))
 
 

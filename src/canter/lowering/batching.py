@@ -10,8 +10,10 @@ from canter.graph.trace import Graph
 from canter.memory import round_up
 
 _MOST_SHARDS = 64
-_OVERHEAD = float(__import__("os").environ.get("OV", 0.05))
+_OVERHEAD = 0.025
 """The share of the time that may go into what each chunk costs whatever its rows."""
+_SPLIT_CYCLES = 20_000
+"""The least work that is worth two shards."""
 _CHUNK_START = 600
 """Cycles to start a chunk's kernels."""
 
@@ -99,9 +101,11 @@ def _cut(load: _Load, rows: int, graph: Graph, target: Target) -> tuple[int, int
     held = load.weights + 3 * load.sums
     fixed = held * (1 if held < cache // 2 else 4) + _CHUNK_START * lanes
     least = round_up(math.ceil(2 * fixed / (load.work * _OVERHEAD)), lanes)
-    shards = 1
+    # Without shards it is the values that pass between cores, and with them the sums.
+    halved = rows * load.values > 2 * load.sums and rows * load.work > _SPLIT_CYCLES * 2 * lanes
+    shards = 2 if halved and rows >= 2 * lanes else 1
     while 2 * shards <= _MOST_SHARDS and rows >= 2 * shards * least:
         shards *= 2
-    fitting = max(cache // 4 // load.values, least * (2 if shards == 1 else 1))
+    fitting = max(cache // 4 // load.values, least)
     chunks = shards * max(round(rows / shards / fitting), 1)
     return -(-rows // chunks), shards

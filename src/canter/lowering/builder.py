@@ -15,7 +15,7 @@ from canter.graph.trace import Graph
 from canter.graph.window import Padding
 from canter.kernels.nest import FIRST_ROW, SHARD, Access, Axis, Draw, Index, Place, Word
 from canter.kernels.protocol import Context, Routine, Space
-from canter.kernels.transfer import Gather
+from canter.kernels.transfer import ROWS_AHEAD, Gather
 from canter.kernels.transpose import Transpose
 from canter.lowering.batching import Batching
 from canter.lowering.feeds import Feed, Form
@@ -198,7 +198,8 @@ class Builder:
         offsets = feed.offsets()
         contiguous = bool((np.diff(offsets) == feed.form.dtype.itemsize).all())
         rows = self.allocate(feed.elements.shape, True, False, None if count is None else INT32)
-        arrays = (offsets[: 1 if contiguous else None], *feed.scaling)
+        counting = np.arange(self.batching.chunk + ROWS_AHEAD)
+        arrays = (counting, offsets[: 1 if contiguous else None], *feed.scaling)
         tables = [self.constant(array, array.dtype).buffer for array in arrays]
         routine = Gather(
             feed.source.slot, feed.form.dtype, offsets.size, rows.row_strides[1], self.batching.chunk,

@@ -1,7 +1,7 @@
 """Dense products and convolutions, with both gradients: one sum, with its axes in three roles."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from canter.formula.expr import ZERO, Expr, apply, leaf
 from canter.graph import nodes
@@ -154,6 +154,7 @@ def _(node: nodes.InputGradient, b: Builder) -> None:
         stage = hand_out(b, node, window, (a.group, *a.places, *a.taps, a.channel), a.sliding)
         share = stage.loop([a.output], _product(b, (change, a.y), (weight, a.w)))
         return add_to(b, stage, node, window, a.x, share)
+    weight = _spread_out(b, weight)
     stage, a = b.stage(node), _Axes(node.of, node.shape[1:])
     parts = zip(a.sliding.output, a.sliding.kernel, window.dilation, window.padding, zeros)
     places = (place + tap * -gap + pad[0] + zero[0] for place, tap, gap, pad, zero in parts)
@@ -161,6 +162,24 @@ def _(node: nodes.InputGradient, b: Builder) -> None:
     stage.aim(node.shape, order, [a.x[0], *a.sliding.output])
     term = _product(b, (change, [a.y[0], *places]), (weight, a.w))
     _define(b, stage, node, node.inputs[1], stage.loop((a.output, *a.taps), term))
+
+
+def _spread_out(b: Builder, weight: Layout) -> Layout:
+    """A copy with longer rows, where a column is read again and again but cannot stay in the cache."""
+    size, (outputs, *rest) = weight.buffer.dtype.itemsize, weight.shape
+    crowded = (
+        weight.strides[0] * size % 2048 == 0 and weight.buffer.size * size > b.target.second_cache
+    )
+    if (
+        len(rest) > 1
+        or not crowded
+        or b.batching.chunk < 8 * b.lanes
+        or halves.pays(b, weight.shape)
+    ):
+        return weight
+    return b.copy(
+        weight, replace(b.allocate((outputs, rest[0] + b.lanes), False), shape=weight.shape)
+    )
 
 
 def hand_out(

@@ -74,8 +74,14 @@ def _conflict(a: Task, b: Task) -> bool:
     return not (a.writes.isdisjoint(b.buffers) and b.writes.isdisjoint(a.buffers))
 
 
-def place_scratch(entries: list[Entry], space: Space) -> tuple[dict[Buffer, int], int]:
-    """A byte offset for each scratch buffer of `space`, and the bytes that they take in all."""
+def place_scratch(
+    entries: list[Entry], space: Space, shared: bool
+) -> tuple[dict[Buffer, int], int]:
+    """A byte offset for each scratch buffer of `space`, and the bytes that they take in all.
+
+    Where threads have `shared` a chunk, memory is reused only by buffers of the same size: those
+    are cut up alike, so their lines stay with the same cores.
+    """
     lives: dict[Buffer, tuple[float, float]] = {}
     # Sums that processes join come first, and so lie side by side.
     for entry in sorted(entries, key=lambda entry: entry.task.routine is not None):
@@ -87,15 +93,17 @@ def place_scratch(entries: list[Entry], space: Space) -> tuple[dict[Buffer, int]
                 first = lives.get(buffer, (entry.round,))[0]
                 lives[buffer] = (-1, len(entries) + 1) if lasting else (first, entry.round)
     offsets: dict[Buffer, int] = {}
-    held: list[tuple[int, int, float]] = []
-    end = 0
+    blocks: list[tuple[int, int, float]] = []  # start, stop, and the last round of use
     for buffer, (first, last) in sorted(lives.items(), key=lambda item: item[1][0]):
-        held = sorted(block for block in held if block[2] >= first)
         size, start = round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE), 0
-        for block_start, block_stop, _ in held:
-            if start + size <= block_start:
-                break
-            start = block_stop
-        offsets[buffer], end = start, max(end, start + size)
-        held.append((start, start + size, last))
-    return offsets, round_up(end + SLACK, 2 * CACHE_LINE)
+        for block_start, block_stop, end in sorted(blocks):
+            if end >= first or (shared and block_stop - block_start != size):
+                if start + size <= block_start:
+                    break
+                start = max(start, block_stop)
+        offsets[buffer] = start
+        blocks = [block for block in blocks if block[:2] != (start, start + size)]
+        blocks.append((start, start + size, last))
+    return offsets, round_up(
+        max((stop for _, stop, _ in blocks), default=0) + SLACK, 2 * CACHE_LINE
+    )

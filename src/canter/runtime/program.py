@@ -101,7 +101,7 @@ class Frame:
             self.words[name] = value
 
     def _reserve(self, program: Program, space: Space, copies: int) -> int:
-        offsets, size = place_scratch(program.entries, space)
+        offsets, size = place_scratch(program.entries, space, program.lowered.batching.shards == 1)
         self._memory[space] = memory = allocate((copies, size), np.uint8)
         start = address_of(memory)
         self._addresses |= {buffer: start + offset for buffer, offset in offsets.items()}
