@@ -1,0 +1,74 @@
+"""The user's tables: scikit-learn's checks, with errors that name the column at fault."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import validate_data
+
+from canter.arrays import column_names
+from canter.memory import Array
+
+_RECIPE = 'in a pipeline: see "Text and missing cells" in canter\'s docs/scikit-learn.md.'
+
+
+def validated(estimator: Any, X: Any, y: Any = "no_validation", **options: Any) -> Any:
+    """What scikit-learn's `validate_data` gives, with sparse matrices stored by rows."""
+    if np.ma.isMaskedArray(X):
+        X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+    try:
+        return validate_data(estimator, X, y, accept_sparse="csr", **options)
+    except (ValueError, TypeError) as error:
+        complaint = next(_complaints(X), None)
+        if complaint is None:
+            raise
+        raise ValueError(complaint) from error
+
+
+def _complaints(X: Any) -> Iterator[str]:
+    for name, rows, cells in _suspect_columns(X):
+        for row, cell in zip(rows, cells):
+            if fault := _fault(cell):
+                yield f"Column {name!r} of X holds {fault[0]} in row {row}. {fault[1]} {_RECIPE}"
+
+
+def _suspect_columns(X: Any) -> Iterator[tuple[str | int, Any, Any]]:
+    """The name, row numbers and cells of each column that is not all finite numbers."""
+    if sparse.issparse(X):
+        stored = X.tocoo()
+        for place in np.flatnonzero(~np.isfinite(stored.data)):
+            yield int(stored.col[place]), [stored.row[place]], [stored.data[place]]
+        return
+    table = _as_table(X)
+    for name, cells in zip(column_names(X) or range(table.shape[1]), table.T):
+        try:
+            clean = np.isfinite(cells.astype(np.float64)).all()
+        except (ValueError, TypeError):
+            clean = False
+        if not clean:
+            yield name, range(len(cells)), cells
+
+
+def _as_table(X: Any) -> Array:
+    """`X` with two axes, or an empty table if its fault lies in no one column."""
+    try:
+        table = np.asarray(X)
+    except (ValueError, TypeError):
+        return np.empty((0, 0))
+    return table if table.ndim == 2 and table.dtype.kind in "fOUS" else np.empty((0, 0))
+
+
+def _fault(cell: Any) -> tuple[str, str] | None:
+    """What is wrong with a cell, and the remedy."""
+    if hasattr(cell, "isoformat"):
+        return f"a date ({cell})", "Turn it into a number"
+    try:
+        value = np.nan if cell is None or type(cell).__name__ == "NAType" else float(cell)
+    except ValueError:
+        return f"text ({str(cell)!r})", "Encode it"
+    except TypeError:
+        return None
+    if np.isfinite(value):
+        return None
+    return ("a missing value (NaN)", "Impute it") if np.isnan(value) else ("infinity", "Replace it")
