@@ -14,12 +14,12 @@ from canter.codegen.kernel import Kernel
 from canter.codegen.target import Target
 
 _library_numbers = itertools.count()
-_lock = threading.RLock()
+LOCK: Any = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM in the middle of another thread's compilation.
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit
+    )
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Module:
         return parsed
 
     def assembly(self) -> str:
-        with _lock:
+        with LOCK:
             return str(_machine(self.target).emit_assembly(self._parsed()))
 
     def load(self) -> dict[str, Function]:
         names = [function.name for function in self._module.functions if function.blocks]
-        with _lock:
+        with LOCK:
             builder = llvm.JITLibraryBuilder()
             builder.add_object_img(_machine(self.target).emit_object(self._parsed()))
             for name in names:
@@ -79,7 +79,7 @@ def _machine(target: Target) -> Any:
         llvm.initialize_all_asmprinters()
     # On Windows, "jit" asks for ELF objects, which are what the loader reads.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        target.cpu, target.features, opt=1, reloc="pic", codemodel="small", jit=True
     )
 
 

@@ -10,7 +10,7 @@ from canter.codegen.jit import Module
 from canter.codegen.kernel import Kernel
 from canter.codegen.values import FLOAT64, Integer, Value
 from canter.codegen.views import View
-from canter.kernels.protocol import Context, Flag, Instruction, Job
+from canter.kernels.protocol import WHOLE_SHARE, Context, Flag, Instruction, Job
 
 BARRIER_BYTES = 128
 _SPINS = 64
@@ -98,6 +98,8 @@ def _phase(module: Module, meet: Kernel) -> Kernel:
     k = module.kernel("phase", 6)
     address, start, end, member, members, barrier = k.arguments
     context, in_company = k.view(address), members > 1
+    context[Context.SHARE_START] = (member * WHOLE_SHARE).ceil_div(members)
+    share_stop = ((member + 1) * WHOLE_SHARE).ceil_div(members)
 
     @contextmanager
     def timed(ticks: View) -> Iterator[None]:
@@ -120,7 +122,7 @@ def _phase(module: Module, meet: Kernel) -> Kernel:
             with k.when(~finite | (k.view(context[Context.JOB])[Job.BAD_DATA] > 0)):
                 k.finish(1)
         solo = flags & Flag.SOLO > 0
-        context[Context.MEMBER], context[Context.MEMBERS] = member, solo.select(1, members)
+        context[Context.SHARE_STOP] = solo.select(WHOLE_SHARE, share_stop)
         with k.when(~solo | member.equals(0)), timed(instruction.at(Instruction.WORKING_TICKS)):
             k.call(instruction[Instruction.FUNCTION], instruction[Instruction.OPERANDS], address)
     with k.when(in_company):

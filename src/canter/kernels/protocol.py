@@ -13,6 +13,8 @@ from canter.memory import SLACK
 
 SLOTS = 4
 """How many of the caller's arrays a job can read or write."""
+WHOLE_SHARE = 1 << 20
+"""A power of two, so that kernels need no division to find their part."""
 
 
 class Job(IntEnum):
@@ -58,8 +60,8 @@ class Context(IntEnum):
 
     JOB = 0
     TIMED = auto()
-    MEMBER = auto()  # this thread's place among the MEMBERS that share the kernel's work
-    MEMBERS = auto()
+    SHARE_START = auto()  # this thread's part of a kernel's work, in fractions of WHOLE_SHARE
+    SHARE_STOP = auto()
     STEP = auto()
     TABLE = auto()
     ORDER = auto()
@@ -140,5 +142,5 @@ class Call:
 
     def share(self, count: Integer) -> tuple[Value, Value]:
         """This thread's part of `range(count)`."""
-        member, members = self.context[Context.MEMBER], self.context[Context.MEMBERS]
-        return member * count // members, (member + 1) * count // members
+        start, stop = self.context[Context.SHARE_START], self.context[Context.SHARE_STOP]
+        return start * count // WHOLE_SHARE, stop * count // WHOLE_SHARE

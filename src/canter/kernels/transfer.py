@@ -105,19 +105,26 @@ class Gather:
             return value
         low, high = self.valid
         if self.whole:
-            value = value.to(FLOAT64 if value.dtype.kind == "f" else INT64)
+            good, value = _whole_within(value, int(low), int(high))
         else:
             value, largest = value.to(dtype), float(np.finfo(dtype).max)
             low, high = max(low, -largest), min(high, largest)
-        good = value.call("fabs") <= high if low == -high != 0 else (value >= low) & (value <= high)
-        if self.whole and low == 0 and value.dtype.kind != "f":
-            good = value.to(UINT64) <= high
-        if self.whole:
-            value = good.select(value, low)  # so that it is safe as an index whatever happens next
-            good &= value.to(INT64).to(value.dtype).equals(value)
+            good = value.call("fabs") <= high if low == -high else (value >= low) & (value <= high)
         with call.k.when((~good).any()):
             call.job[Job.BAD_DATA] = 1
         return value
+
+
+def _whole_within(value: Value, low: int, high: int) -> tuple[Value, Value]:
+    """Which values are whole numbers in the range; and all, made safe to use as indices."""
+    if value.dtype.kind == "f":
+        value = value.to(FLOAT64)
+        inside = (value >= low) & (value <= high)
+        whole = inside.select(value, low).to(INT64)
+        return inside & whole.to(FLOAT64).equals(value), whole
+    lowest = max(low, 0) if value.dtype.kind == "u" else low
+    inside = (value.to(INT64) - lowest).to(UINT64) <= high - lowest
+    return inside, inside.select(value.to(INT64), low)
 
 
 @dataclass(frozen=True)
