@@ -6,7 +6,7 @@ import numpy as np
 
 import canter as ct
 from canter.arrays import from_batch_first, to_batch_first
-from canter.layers.base import LAYERS
+from canter.files.classes import LAYERS
 
 ROWS = 37
 EDGES = [(layout, dtype) for layout in ("BCHW", "BHWC", "WHCB") for dtype in ("float32", "float64")]
@@ -207,7 +207,6 @@ def assert_reproduces(run, net, x, y):
 
 
 def layers_without_a_case():
-    """Registered built-in classes of which no case has an instance, also not of a subclass."""
-    used = [layer for _, make in CASES.values() for _, layer in ct.Network(*make()).walk()]
-    builtin = [kind for kind in LAYERS.values() if kind.__module__.startswith("canter.")]
-    return [kind for kind in builtin if not any(isinstance(layer, kind) for layer in used)]
+    """The registered classes that no case has an instance of."""
+    used = {type(layer) for _, make in CASES.values() for _, layer in ct.Network(*make()).walk()}
+    return [name for name, kind in LAYERS.items() if kind not in used]

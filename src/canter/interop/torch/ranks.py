@@ -19,14 +19,10 @@ Rank = int | None
 _KEEPING = (Activation, BatchNorm, LayerNorm, Standardize, Dropout)
 
 
-def _is_builtin(layer: Layer) -> bool:
-    return type(layer).__module__.startswith("canter.")
-
-
 def needed_by(layers: Iterable[Layer]) -> Rank:
     """The rank that these layers, run in turn, demand of their input."""
     for layer in layers:
-        if not _is_builtin(layer):
+        if not layer.is_builtin():
             break
         if isinstance(layer, Dense):
             return 1
@@ -41,7 +37,7 @@ def needed_by(layers: Iterable[Layer]) -> Rank:
 
 def after(layer: Layer, rank: Rank) -> Rank:
     """The rank of the layer's output, given that of its input."""
-    if not _is_builtin(layer):
+    if not layer.is_builtin():
         return 0
     match layer:
         case Dense() | Conv() | Pool():
