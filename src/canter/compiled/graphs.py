@@ -139,7 +139,7 @@ def add_updates(
             clocks.setdefault(memory.missed, parameter),
             [parameter, *memory.arrays.values()],
         )
-        known = {leaf("weight"): parameter.tensor(), leaf("gradient"): gradients[key]}
+        known = {leaf("weight"): parameter.tensor(), leaf("gradient"): gradients[key].stored()}
         known |= {leaf(("state", name)): state.tensor() for name, state in memory.arrays.items()}
         known |= {part: settings.column(part, clock) for part in uniform}
         replacements = {old: new.expr for old, new in known.items()}

@@ -37,7 +37,6 @@ class Window:
         room = zip(self.padded(sizes), self.spans, self.stride)
         return tuple((size - span) // step + 1 for size, span, step in room)
 
-    def partitions(self, sizes: Shape) -> bool:
-        """Whether each input lies in exactly one window."""
-        covered = tuple(count * size for count, size in zip(self.output(sizes), self.kernel))
-        return self.kernel == self.stride == self.spans and covered == sizes == self.padded(sizes)
+    @property
+    def overlaps(self) -> bool:
+        return any(span > step for span, step in zip(self.spans, self.stride))

@@ -122,6 +122,8 @@ def _phase(module: Module, meet: Kernel) -> Kernel:
             with k.when(~finite | (k.view(context[Context.JOB])[Job.BAD_DATA] > 0)):
                 k.finish(1)
         solo = flags & Flag.SOLO > 0
+        context[Context.BAND_0] = instruction[Instruction.BAND_0]
+        context[Context.BAND_1] = instruction[Instruction.BAND_1]
         context[Context.SHARE_STOP] = solo.select(WHOLE_SHARE, share_stop)
         with k.when(~solo | member.equals(0)), timed(instruction.at(Instruction.WORKING_TICKS)):
             k.call(instruction[Instruction.FUNCTION], instruction[Instruction.OPERANDS], address)

@@ -8,9 +8,9 @@ from typing import Any
 
 from canter.codegen.formulas import VectorFormulas
 from canter.codegen.values import Value
-from canter.formula.expr import Expr, leaf, steady_parts, substitute
+from canter.formula.expr import Expr, apply, leaf, steady_parts, substitute
 from canter.kernels.cursor import Cursor, Reader, Site, along
-from canter.kernels.nest import TOTAL, Access, Axis, Indexed, indexed
+from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
 from canter.kernels.tiling import operation_count
 
 _UNROLLED_OPERATIONS = 40
@@ -23,7 +23,7 @@ class Finishing:
     def __init__(self, site: Site, parked: Access) -> None:
         self.site, self.nest, self.tiling, self.k = site, site.nest, site.tiling, site.call.k
         self.parked = parked
-        roots = [substitute(value, {TOTAL: leaf(parked)}) for _, value in self.nest.stores]
+        roots = _substitute([value for _, value in self.nest.stores], {TOTAL: leaf(parked)})
         written = {access.operand for access, _ in self.nest.stores}
         self.in_place = any(getattr(value, "operand", None) in written for value in indexed(*roots))
         self.values = VectorFormulas(self._hoist(roots), self.nest.dtype)
@@ -38,7 +38,7 @@ class Finishing:
         read = partial(reader.read, cursor=Cursor({(): 0}))
         values = VectorFormulas(parts, self.nest.dtype).emit(self.k, reader.width, [read])
         self.hoisted = {part: value for part, (value,) in zip(parts, values)}
-        return [substitute(root, {part: leaf(part) for part in parts}) for root in roots]
+        return _substitute(roots, {part: leaf(part) for part in parts})
 
     def _following(self, cursor: Cursor) -> Cursor:
         indices = [value.index for value in self.nest.finishing]
@@ -92,6 +92,8 @@ class Finishing:
 
     def _store(self, cursors: list[Cursor]) -> None:
         reader = self.site.reader(self.tiling.vector)
+        for (access, ahead), cursor in itertools.product(self._scattered(), cursors):
+            reader.view(access, cursor).at(ahead).prefetch()
         reads = [partial(self._read, reader, cursor) for cursor in cursors]
         results = self.values.emit(self.k, reader.width, reads)
         # In place, all is read before anything is stored. Otherwise early stores free registers.
@@ -102,5 +104,18 @@ class Finishing:
             for cursor, value in zip(cursors, values):
                 reader.view(access, cursor).store(value, stride, reader.mask(cursor))
 
+    def _scattered(self) -> Iterator[tuple[Access, int]]:
+        """Where a band cuts a large array into runs too short for the core to foresee the next."""
+        for access in dict.fromkeys(self.nest.finishing):
+            if isinstance(access, Access) and any(map(access.index.stride, BANDS)):
+                yield (
+                    access,
+                    max(access.index.stride(axis) for axis in self.nest.axes if not axis.count),
+                )
+
     def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:
         return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)
+
+
+def _substitute(roots: list[Expr], replacements: dict[Expr, Expr]) -> list[Expr]:
+    return list(substitute(apply("together", *roots), replacements).args)

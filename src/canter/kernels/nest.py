@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from canter.codegen.values import DType
-from canter.formula.expr import Expr, constant, leaf, leaves, replace_leaves
+from canter.formula.expr import Expr, apply, constant, leaf, leaves, replace_leaves
 from canter.kernels.protocol import Context
 
 
@@ -21,7 +21,9 @@ class Axis(NamedTuple):
 Terms = tuple[tuple[Axis, int], ...]
 
 SHARD, FIRST_ROW = Axis("shard number", 0), Axis("first row", 0)
+BANDS = (Axis("band 0", 0), Axis("band 1", 0))
 GIVEN = {SHARD: Context.SHARD, FIRST_ROW: Context.FIRST_ROW}
+GIVEN |= zip(BANDS, (Context.BAND_0, Context.BAND_1))
 """Axes that no loop runs over: the context says where they stand."""
 
 
@@ -56,6 +58,8 @@ class Index:
 
     def given(self, places: Mapping[Axis, "Index"]) -> "Index":
         """This index with some axes replaced."""
+        if not any(axis in places for axis, _ in self.terms):
+            return self
         parts = (places.get(axis, Index(((axis, 1),))) * stride for axis, stride in self.terms)
         return sum(parts, Index((), self.offset))
 
@@ -155,13 +159,14 @@ class Nest:
     def with_leaves(self, change: Any) -> "Nest":
         """This nest with `change` applied to each indexed leaf and to each target."""
 
-        def changed(root: Expr) -> Expr:
-            return replace_leaves(
-                root, lambda v: leaf(change(v)) if isinstance(v, Indexed) else None
-            )
+        def changed(value: Any) -> Expr | None:
+            return leaf(change(value)) if isinstance(value, Indexed) else None
 
-        stores = tuple((change(access), changed(value)) for access, value in self.stores)
-        return replace(self, stores=stores, update=changed(self.update))
+        # As one expression, so that what the stores share is rebuilt once.
+        whole = apply("together", self.update, *(value for _, value in self.stores))
+        update, *values = replace_leaves(whole, changed).args
+        targets = (change(access) for access, _ in self.stores)
+        return replace(self, stores=tuple(zip(targets, values)), update=update)
 
     def simplified(self) -> "Nest":
         """Without loops of one turn, and with neighbouring loops merged where memory allows."""

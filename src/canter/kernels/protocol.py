@@ -73,6 +73,8 @@ class Context(IntEnum):
     FRESH = auto()  # 1 for the first chunk of a shard
     SHARD = auto()
     SHARDS = auto()
+    BAND_0 = auto()  # from the instruction: which part of an image it is for, along each axis
+    BAND_1 = auto()
     SCRATCH = auto()  # the bytes from the first team's scratch memory to this team's
     SIZE = auto()
 
@@ -81,6 +83,8 @@ class Instruction(IntEnum):
     FUNCTION = 0
     OPERANDS = auto()
     FLAGS = auto()
+    BAND_0 = auto()
+    BAND_1 = auto()
     WAITING_TICKS = auto()
     WORKING_TICKS = auto()
     SIZE = auto()

@@ -19,7 +19,7 @@ from canter.memory import CACHE_LINE
 
 _LATENCY = 4
 _LANE_SUM = 1.75
-"""Cycles to add up the lanes of one total."""
+"""Cycles to fold two vectors of totals into one."""
 _LINE_CYCLES = 2
 _WAYS = 8
 _TILE_START = 24
@@ -83,6 +83,14 @@ def _load_count(value: Indexed, axis: Axis, lanes: int) -> float:
     if stride in (0, 1) or width == 1:
         return 1
     return 1.5 * stride if stride in SHUFFLED_STRIDES else 4.0 * width
+
+
+def _straddles(index: Index, lane: Axis, lanes: int) -> bool:
+    """Whether vectors along `lane` lie across cache lines, which takes a second load."""
+    others = (stride for axis, stride in index.terms if axis != lane)
+    return (
+        index.stride(lane) == 1 and lane.size >= lanes and any(stride % lanes for stride in others)
+    )
 
 
 def _finishing_cycles(nest: Nest, axis: Axis, lanes: int) -> float:
@@ -158,7 +166,10 @@ class _TileModel:
         self.depth = math.prod(self.extent[axis] for axis in nest.reduced)
         self.operations = max(operation_count(nest.update) - target.fused_multiply_add, 1)
         self.uses = [[a for a in nest.axes if value.index.stride(a)] for value in nest.factors]
-        self.loads = [_load_count(value, lane, self.lanes) for value in nest.factors]
+        self.loads = [
+            _load_count(value, lane, self.lanes) + _straddles(value.index, lane, self.lanes)
+            for value in nest.factors
+        ]
         self.near = target.first_cache // 2 // nest.dtype.itemsize
         self.streams = sum(value.index.footprint > 4 * self.near for value in nest.finishing)
 
@@ -219,7 +230,9 @@ class _TileModel:
         # Loads are never quite free, and each turn of the loop has a cost of its own.
         step += 0.06 * loads + 0.15 * fetching + 0.3
         rows = totals / tile.get(self.vector, 1)
-        ending = totals * (0.5 + self.across * _LANE_SUM) + _ROW_START * rows * self.streams
+        halvings = range(1, _width(self.lane, self.lanes).bit_length() if self.across else 0)
+        adding_up = sum([-(-tile.get(self.vector, 1) >> n) for n in halvings])
+        ending = totals / 2 + rows * (adding_up * _LANE_SUM + _ROW_START * self.streams)
         turns = math.prod([self._turns(axis, tile.get(axis, 1)) for axis in self.moving])
         return turns * (self.depth * step + ending + _TILE_START)
 

@@ -31,6 +31,8 @@ class Batching:
     panels: int
     shards: int
     chunks: int
+    rows: int
+    """The most in one chunk."""
 
     @property
     def chunk(self) -> int:
@@ -44,7 +46,7 @@ def candidates(graph: Graph, rows: int, target: Target) -> list[Batching]:
         options.append(_in_lanes(graph, rows, target))
     if round_up(rows, lanes) > 1.25 * rows:
         panels = 1 if rows <= 8 else -(-rows // 6)
-        options.append(Batching(False, -(-rows // panels), panels, 1, 1))
+        options.append(Batching(False, -(-rows // panels), panels, 1, 1, rows))
     return options
 
 
@@ -58,7 +60,9 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
     width = min(widths, key=lambda v: round_up(size, v * lanes) * (1.15 if v == 1 else 1))
     panels = -(-size // (width * lanes))
     chunks = -(-rows // (panels * width * lanes))
-    return Batching(True, width * lanes, panels, min(shards, chunks), chunks)
+    return Batching(
+        True, width * lanes, panels, min(shards, chunks), chunks, min(rows, panels * width * lanes)
+    )
 
 
 def _is_coupled(order: list[nodes.Node]) -> bool:

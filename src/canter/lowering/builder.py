@@ -288,9 +288,12 @@ class Builder:
         )
 
     def _has_ragged_rows(self, stage: Stage) -> bool:
-        """Updating short rows that end inside a vector stalls on each one: a flat pass is faster."""
-        rows = stage.shape[-1] if stage.reduced and stage.shape and stage.shape[1:] else 0
-        return stage.phase != Phase.AFTER and rows % self.lanes > 0 and rows < 4 * self.lanes
+        """Rows that end inside a vector are slow to update. In the cache, a flat pass is faster."""
+        shape = stage.shape or ()
+        if len(shape) < 2 or stage.phase == Phase.AFTER or not stage.aimed:
+            return False
+        cached = 8 * math.prod(shape) * self.graph.dtype.itemsize <= self.target.second_cache
+        return shape[-1] % self.lanes > 0 and (cached or shape[-1] < 4 * self.lanes)
 
     def store(
         self, stage: Stage, layout: Layout, value: Expr, coordinates: Sequence[Index] | None = None

@@ -1,8 +1,9 @@
 """A graph's tasks, in an order that computes it."""
 
+import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -151,4 +152,11 @@ def _needed(b: Builder, needed: set[Buffer]) -> list[Task]:
         if task and (not task.writes or task.writes & needed):
             tasks.append(task)
             needed |= task.reads
-    return tasks[::-1]
+    return list(_unrolled(tasks[::-1]))
+
+
+def _unrolled(tasks: list[Task]) -> Iterator[Task]:
+    for _, neighbours in itertools.groupby(tasks, key=lambda task: id(task.bands)):
+        group = list(neighbours)
+        for band in group[0].bands or [()]:
+            yield from (replace(task, band=band) for task in group)

@@ -100,9 +100,11 @@ def _(node: nodes.PoolGradient, b: Builder) -> None:
         np.where(winner[0] == a.rank(), change, 0) if winner else change * a.share(b)
     )
     axes = (a.channel, *(axis for pair in zip(a.sliding.places, a.sliding.taps) for axis in pair))
-    if window.partitions(node.shape[1:]):
-        stage = b.stage(node)
-        stage.aim(node.shape, b.loops(axes, node.batched), a.x)
-        b.define(stage, node, share)
-    else:
-        add_to(b, hand_out(b, node, window, axes, a.sliding), node, window, a.x, share)
+    if window.overlaps or any(map(any, window.padding)):
+        return add_to(b, hand_out(b, node, window, axes, a.sliding), node, window, a.x, share)
+    stage = b.stage(node)
+    stage.aim(node.shape, b.loops(axes, node.batched), a.x)
+    b.define(stage, node, share)
+    if math.prod(node.of.shape + window.kernel) < math.prod(node.shape):
+        # What no window covers stays zero, and the stage does not come by it.
+        b.layouts[node].buffer.zeroed, stage.shape = True, None

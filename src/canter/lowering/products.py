@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from canter.formula.expr import ZERO, Expr, apply, leaf
 from canter.graph import nodes
 from canter.graph.window import Padding, Window
-from canter.kernels.nest import Axis, Index
+from canter.kernels.nest import Axis, Index, at
+from canter.kernels.protocol import Context
 from canter.lowering import halves, winograd
 from canter.lowering.builder import Builder
 from canter.lowering.layout import Layout
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage
-from canter.lowering.winograd import Tiles
+from canter.lowering.winograd_tiles import Tiles
 from canter.memory import Shape, round_up
 
 
@@ -70,7 +71,7 @@ def _loop_order(b: Builder, a: _Axes, made: Axis, read: Layout, weight: Layout) 
     """The larger factor is outermost: it is read once, and each thread reads only its part."""
     if weight.buffer.size > read.buffer.size:
         return (a.group, made, b.panel, *a.places, b.sample)
-    return (b.panel, a.group, *a.places, made, b.sample)
+    return b.loops([a.group, *a.places, made])
 
 
 def _product(b: Builder, *factors: tuple[Layout, list[Index]]) -> Expr:
@@ -127,10 +128,15 @@ def _(node: nodes.WeightGradient, b: Builder) -> None:
     if tiles := _tiles(b, node):
         return winograd.weight_gradient(b, node, tiles)
     change, source = b.layout(node.inputs[0]), node.inputs[1]
-    x = b.rows(source) if _wants_rows(b, node) else b.padded(source, node.of.window.padding)
+    turned = _wants_rows(b, node)
+    x = b.rows(source) if turned else b.padded(source, node.of.window.padding)
     stage, a = b.stage(node), _Axes(node.of)
     stage.aim(node.shape, (a.group, a.output, a.channel, *a.taps), a.w)
-    total = stage.loop(b.loops(a.places), _product(b, (change, a.y), (x, a.x)))
+    summed, term = b.loops(a.places), _product(b, (change, a.y), (x, a.x))
+    if turned and b.panel.size == 1 and b.batching.rows < b.sample.size - 1:
+        row = Axis("row", b.batching.rows, Context.ROWS)  # spares the rows that fill the panel
+        summed, term = (row,), at(term, {b.sample: Index.of(row)})
+    total = stage.loop(summed, term)
     _define(b, stage, node, node, total)
 
 

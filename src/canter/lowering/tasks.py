@@ -36,6 +36,9 @@ class Task:
     """None: sum the buffers over all processes."""
     buffers: list[Buffer]
     writes: set[Buffer]
+    bands: list[Shape] | None = None
+    """Neighbours that hold this same list run in turn, once for each of its entries."""
+    band: Shape = ()
 
     @property
     def reads(self) -> set[Buffer]:
@@ -69,12 +72,15 @@ class Stage:
     values: dict[Node, Expr] = field(default_factory=dict)
     stores: dict[Access, Expr] = field(default_factory=dict)
     """Those that nothing else reads are dropped in the end."""
+    aimed: bool = False
+    """Its loops are an operation's own, and cannot be merged into one."""
+    bands: list[Shape] | None = None
     spread: list[tuple[dict[Axis, Index], Expr]] = field(default_factory=list)
     """If one turn of the loops gives several elements: where each lies, and its "total"."""
 
     def aim(self, shape: Shape, axes: tuple[Axis, ...], coordinates: Sequence[Index]) -> None:
         """Reach the elements of `shape` through these loops."""
-        self.shape, self.axes = squeezed(shape), axes
+        self.shape, self.axes, self.aimed = squeezed(shape), axes, True
         self.coordinates = tuple(c for c, size in zip(coordinates, shape) if size != 1)
 
     def at(self, shape: Shape) -> list[Index]:
@@ -131,4 +137,4 @@ class Stage:
         nest = Nest(dtype, self.axes, stores, self.reduced, self.update, self.combine, self.serial)
         routine = Tiled(nest.with_leaves(numbered).simplified())
         written: set[Any] = {access.operand for access, _ in stores}
-        return Task(self.label, self.phase, routine, list(numbers), written)
+        return Task(self.label, self.phase, routine, list(numbers), written, self.bands)

@@ -5,7 +5,7 @@ multiplication for each point at which two polynomials are evaluated.
 """
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -56,16 +56,23 @@ def transformed(values: Array, by: Sequence[Array]) -> Array:
 
 
 def _combination(factors: Array, values: Array) -> Expr:
-    """Rows for the points p and -p differ only in the sign of every other term, and share both sums."""
-    total = ZERO
+    """Rows for the points p and -p differ only in the sign of every other term.
+
+    So the even terms and the odd ones are summed apart, and both rows share the two sums.
+    """
+    parts = []
     for start in (0, 1):
         terms = [(f, v) for f, v in zip(factors[start::2], values[start::2]) if abs(f) > 1e-12]
-        sign = -1 if terms and terms[0][0] < 0 else 1
-        part = reduce(_add_multiple, ((sign * factor, value) for factor, value in terms), ZERO)
-        total = _add_multiple(total, (sign, part))
+        if terms:
+            scale = min((factor for factor, _ in terms), key=lambda factor: abs(abs(factor) - 1))
+            parts.append((scale, _sum([(factor / scale, value) for factor, value in terms])))
+    return _sum(parts)
+
+
+def _sum(terms: list[tuple[float, Expr]]) -> Expr:
+    """Starting with a term that needs no multiplication makes each other one a fused operation."""
+    total = ZERO
+    for factor, value in sorted(terms, key=lambda term: (term[0] != 1, term[0] < 0)):
+        multiple = apply("mul", constant(abs(factor)), value)
+        total = apply("add" if factor > 0 else "sub", total, multiple)
     return total
-
-
-def _add_multiple(total: Expr, term: tuple[float, Expr]) -> Expr:
-    factor, value = term
-    return apply("add" if factor > 0 else "sub", total, apply("mul", constant(abs(factor)), value))

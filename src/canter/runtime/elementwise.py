@@ -15,7 +15,7 @@ from canter.runtime.program import Program
 
 _ROWS = int(Job.ROWS)
 _SHARED_CYCLES = 30_000
-_WHOLE = Batching(in_lanes=False, panel=1, panels=1 << 60, shards=1, chunks=1)
+_WHOLE = Batching(in_lanes=False, panel=1, panels=1 << 60, shards=1, chunks=1, rows=1 << 60)
 
 
 class Mapper:

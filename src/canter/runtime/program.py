@@ -123,7 +123,8 @@ class Frame:
         for line, entry in zip(table, entries):
             task = entry.task
             function = program.functions[task].address if task.routine else self._callback(task)
-            line[: Instruction.FLAGS + 1] = function, place, entry.flags
+            words = (function, place, entry.flags, *task.band)
+            line[: len(words)] = words
             place += 8 * len(task.buffers)
         for word, phase in zip((Job.BEFORE, Job.SWEEP, Job.AFTER, Job.END), range(len(Phase) + 1)):
             self.words[word] = address_of(table) + table.strides[0] * sum(

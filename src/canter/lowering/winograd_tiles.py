@@ -1,0 +1,108 @@
+"""Whether Winograd's method pays for a convolution, and how its image is then cut up."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from canter.codegen.values import FLOAT32
+from canter.graph import nodes
+from canter.graph.window import Padding
+from canter.kernels.nest import BANDS, Axis, Index
+from canter.lowering.builder import Builder
+from canter.lowering.toom import POINTS, matrices
+from canter.memory import Array, Shape
+
+_MOVE_CYCLES = 8
+"""To transform a vector, and to pass it through the outer caches."""
+_WORTHWHILE = 0.85
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Outputs of `sizes` in tiles of shape `tile`."""
+
+    kernel: Shape
+    sizes: Shape
+    tile: Shape
+    band: Shape = ()
+    """The tiles that are worked on at a time, so that they stay in the cache. All, if empty."""
+
+    @classmethod
+    def best(cls, b: Builder, product: nodes.Product, sizes: Shape) -> "Tiles | None":
+        """For `product` or its input gradient, if that is estimated to be the faster way."""
+        window, (outputs, channels) = product.window, product.inputs[1].shape[:2]
+        plain = product.groups == 1 and set(window.stride + window.dilation) == {1}
+        inside = all(max(pair) < taps for pair, taps in zip(window.padding, window.kernel))
+        if not (plain and inside and b.batching.in_lanes and b.graph.dtype == FLOAT32):
+            return None
+        # Errors multiply across axes, so only a single one gets the most points.
+        most = 8 if sum(taps > 1 for taps in window.kernel) == 1 else 6
+        choices = (
+            [n - taps + 1 for n in POINTS if taps <= n <= most and n - taps < 5]
+            for taps in window.kernel
+        )
+        options = [cls(window.kernel, sizes, tile) for tile in itertools.product(*choices)]
+
+        def cycles(tiles: Tiles) -> float:
+            each = channels * outputs / 2 + (channels + outputs) * _MOVE_CYCLES
+            weights = channels * outputs / b.batching.panels
+            copying = 4 * outputs * math.prod(sizes) * any(tiles.overhang)
+            return tiles.points * (math.prod(tiles.counts) * each + weights) + copying
+
+        best = min(options, key=cycles, default=None)
+        direct = math.prod(sizes + window.kernel) * channels * outputs / 2
+        return best if best and cycles(best) < _WORTHWHILE * direct else None
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(-(-size // length) for size, length in zip(self.sizes, self.tile))
+
+    @property
+    def overhang(self) -> Shape:
+        return tuple(-size % length for size, length in zip(self.sizes, self.tile))
+
+    @property
+    def points(self) -> int:
+        return math.prod(length + taps - 1 for length, taps in zip(self.tile, self.kernel))
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [Axis(f"tile {n}", count) for n, count in enumerate(self.band or self.counts)]
+
+    def banded(self, b: Builder, channels: int, least: int) -> "Tiles":
+        """With the largest band of `least` tiles or more for which so many `channels` fit the cache."""
+        *rows, columns = self.counts
+        options = [(*[1] * len(rows), n) for n in _divisors(columns)]
+        options += [(n, columns) for count in rows for n in _divisors(count)]
+        size = self.points * channels * b.target.vector_bytes * -(-b.batching.panels // 2)
+        enough = [band for band in options if math.prod(band) >= least] or [self.counts]
+        fitting = [band for band in enough if math.prod(band) * size <= 0.8 * b.target.second_cache]
+        return replace(self, band=fitting[-1] if fitting else enough[0])
+
+    def bands(self) -> list[Shape]:
+        return list(np.ndindex(*(count // size for count, size in zip(self.counts, self.band))))
+
+    def matrices(self, kind: str) -> list[Array]:
+        return [getattr(matrices(*pair), kind) for pair in zip(self.tile, self.kernel)]
+
+    def margins(self, padding: Padding | None = None) -> Padding:
+        """`padding`, and zeros for the tiles that stick out."""
+        pairs = padding or ((0, 0),) * len(self.tile)
+        return tuple(
+            (before, after + extra) for (before, after), extra in zip(pairs, self.overhang)
+        )
+
+    def corner(self, offsets: Sequence[Index | int]) -> list[Index]:
+        """The place in the whole image that lies `offsets` into the current tile."""
+        numbers = (
+            Index.of(axis) + Index.of(band) * (axis.size if axis.size < count else 0)
+            for axis, band, count in zip(self.axes, BANDS, self.counts)
+        )
+        return [n * length + offset for n, length, offset in zip(numbers, self.tile, offsets)]
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
