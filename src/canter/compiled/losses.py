@@ -1,13 +1,11 @@
 """A loss called alone, on arrays."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from canter.arrays import as_array
 from canter.compiled.data import Data
-from canter.compiled.graphs import summed_loss
 from canter.compiled.passes import Pass, forward_size
 from canter.compiled.programs import remembered
 from canter.functions.activator import float_type
@@ -33,18 +31,15 @@ def loss_alone(loss: Loss, outputs: Any, targets: Any, reduction: str) -> Any:
             "both need the same rows, at least one."
         )
     _check_range(loss, x)
-    data, each = Data(x, y), reduction == "none"
-    key = (loss.key, data.key(), forward_size(len(x)), each)
-    compiled = remembered(_passes, key, lambda: _compile(loss, data, each))
-    elements, total = compiled.run(data)
-    if elements is not None:
+    data = Data(x, y)
+    key = (loss.key, data.key(), forward_size(len(x)))
+    elements = remembered(_passes, key, lambda: _compile(loss, data)).run(data)[0]
+    assert elements is not None
+    if reduction == "none":
         return elements[0] if single else elements
-    return compiled.dtype.type(total / len(x) if reduction == "mean" else total * _size(loss, x))
-
-
-def _size(loss: Loss, x: Array) -> int:
-    """The number of loss values in a row."""
-    return math.prod(x.shape[1 + loss.sample_axes :])
+    with np.errstate(all="ignore"):
+        total = elements.sum(dtype=np.float64)
+        return elements.dtype.type(total / elements.size if reduction == "mean" else total)
 
 
 def _check_range(loss: Loss, x: Array) -> None:
@@ -57,14 +52,11 @@ def _check_range(loss: Loss, x: Array) -> None:
         )
 
 
-def _compile(loss: Loss, data: Data, each: bool) -> Pass:
+def _compile(loss: Loss, data: Data) -> Pass:
     assert data.y is not None
     dtype = float_type(data.x)
     with tracing(Trace(dtype)):
         output = Tensor.of(nodes.Input(data.x.shape[1:], True, (), INPUT))
-        if each:
-            target = loss.target(data.y.shape[1:], output.shape)
-            graph = Graph(dtype, loss.elements(output, target).node())
-        else:
-            graph = Graph(dtype, loss=summed_loss(loss, output, data).node())
+        elements = loss.elements(output, loss.target(data.y.shape[1:], output.shape))
+        graph = Graph(dtype, elements.node())
     return Pass.compile(graph, data, forward_size(len(data)))

@@ -51,12 +51,12 @@ def derivative(root: Expr, variable: Expr, precise: bool = False) -> Expr:
         changes = [found.get(arg, ZERO) for arg in expr.args]
         if expr in found or expr.op in CONDITIONS or all(change is ZERO for change in changes):
             continue
-        y, args, steps = Formula(expr), map(Formula, expr.args), map(Formula, changes)
+        y, args, steps = Formula(expr), [*map(Formula, expr.args)], [*map(Formula, changes)]
         if expr.op in slopes:
             # A flat tail stays flat, however steep the inner function is.
-            found[expr] = expression(gate(*steps, slopes[expr.op](*args, y)))
+            found[expr] = expression(gate(steps[0], slopes[expr.op](args[0], y)))
         else:
-            found[expr] = expression(_chain(expr.op, y, list(args), list(steps)))
+            found[expr] = expression(_chain(expr.op, y, args, steps))
     return found.get(root, ZERO)
 
 
@@ -70,7 +70,8 @@ def _chain(op: str, y: Formula, args: list[Formula], changes: list[Formula]) -> 
         case "gate":
             return gate(da, b) + gate(a, db)
         case "div":
-            return (da - y * db) / b
+            # 1 / (1 + e⁻ˣ) stays flat where its denominator overflows.
+            return (da - gate(db, y)) / b
         case "pow":
             return da * b * a ** (b - 1) + db * gate(np.log(a), y)
         case "where":

@@ -21,6 +21,14 @@ CONDITIONS_TAKEN = {"where": 1, "not": 1, "and": 2, "or": 2}
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
 
+
+def _power(base: Any, exponent: Any) -> Any:
+    if np.ndim(exponent) and not np.ndim(base) and 0 < base < 1:
+        # βᵗ for thousands of steps at once. np.power is slow at that, above all once it underflows.
+        return np.exp(np.maximum(exponent * math.log(base), -700))
+    return np.power(base, exponent)
+
+
 PRIMITIVES = {
     "add": Primitive(2, np.add),
     "sub": Primitive(2, np.subtract),
@@ -39,7 +47,7 @@ PRIMITIVES = {
     "not": Primitive(1, np.logical_not),
     "where": Primitive(3, np.where),
     "gate": Primitive(2, lambda a, b: np.where(b == 0, 0.0, a * b), 2),
-    "pow": Primitive(2, np.power, 50),
+    "pow": Primitive(2, _power, 50),
     "exp": Primitive(1, np.exp, 14),
     "expm1": Primitive(1, np.expm1, 15),
     "log": Primitive(1, np.log, 24),

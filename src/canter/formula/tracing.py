@@ -186,13 +186,15 @@ def sine_ratio(sine: Any, angle: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    fixed = exponent.expr.value if isinstance(exponent, Formula) else exponent
-    if not isinstance(fixed, int | float | np.number) or not abs(fixed) <= 64 or fixed * 2 % 1:
+    """Small whole powers and square roots are spelled out, which is far cheaper than `pow`."""
+    known = exponent.expr.value if isinstance(exponent, Formula) else exponent
+    fixed = float(known) if isinstance(known, Real) else math.nan
+    if not (abs(fixed) == 0.5 or (abs(fixed) <= 64 and fixed.is_integer())):
         return call("pow", base, exponent)
     if fixed < 0:
         return 1 / _power(base, -fixed)
-    if fixed % 1:
-        return call("sqrt", base) if fixed == 0.5 else call("pow", base, exponent)
+    if fixed == 0.5:
+        return call("sqrt", base)
     if fixed == 0:
         return base * 0 + 1
     half = _power(base, fixed // 2)

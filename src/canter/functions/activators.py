@@ -169,15 +169,20 @@ def celu(x: Formula, alpha: float = 1) -> Any:
 @_builtin
 def gelu(x: Formula, approximate: str = "sigmoid") -> Any:
     """x · σ(1.702x); with "none", x · Φ(x); or "tanh". Hendrycks and Gimpel (2016)."""
-    scale = math.sqrt(8 / math.pi)
     openings = {
         "sigmoid": sigmoid(1.702 * x),
         "none": call("normal_cdf", x),
-        "tanh": sigmoid(x * (0.044715 * scale * (x * x) + scale)),
+        "tanh": sigmoid(_gelu_cubic(x)),
     }
-    if approximate not in openings:
+    if approximate not in list(openings):
         raise ValueError(f"approximate must be one of {list(openings)}, but is {approximate!r}.")
     return gate(x, openings[approximate])
+
+
+def _gelu_cubic(x: Formula) -> Any:
+    """√(8/π) (x + 0.044715 x³), around x² = 96, where float32's tail needs every digit of it."""
+    linear, cubic = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+    return x * (cubic * (x * x - 96) + (linear + 96 * cubic - 8)) + 8 * x
 
 
 @_builtin

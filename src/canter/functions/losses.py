@@ -108,7 +108,7 @@ def binary_cross_entropy(output: Formula, target: Formula, from_logits: bool = T
 @_builtin(valid=(0, math.inf), link=exp, linked=lambda log, count: np.exp(log) - gate(log, count))
 def poisson(output: Formula, target: Formula) -> Any:
     """rate − count · log(rate)."""
-    return output - np.where(target == 0, 0, target * np.log(output))
+    return output - np.where((target == 0) & (output == 0), 0, target * np.log(output))
 
 
 class _CrossEntropy(Loss):

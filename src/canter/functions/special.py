@@ -26,7 +26,7 @@ _steady = Activator(Traced("leak", ("x",), _leak))
 class _Leaky(Activator):
     """A leaky relu whose slope is not fixed. It has fields, and is copied and saved as a layer."""
 
-    __reduce_ex__ = object.__reduce_ex__
+    __reduce_ex__: ClassVar[Any] = object.__reduce_ex__
     __deepcopy__: ClassVar[Any] = None
 
     @property
@@ -69,7 +69,7 @@ class _Leaky(Activator):
         return passing + (1 - passing) * slope.astype(passing.dtype)
 
     def __repr__(self) -> str:
-        return f"{self.name}({', '.join(map(str, self.fields().values()))})"
+        return f"{self.name}({', '.join(f'{value:g}' for value in self.fields().values())})"
 
 
 def _concrete(x: Any, name: str) -> Any:

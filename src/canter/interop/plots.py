@@ -22,17 +22,22 @@ def _panels(count: int, most_columns: int, width: float, height: float) -> tuple
     return figure, panels
 
 
+def _drawable(given: Any) -> Activator:
+    activator = as_activator(given)
+    if not isinstance(activator, Activator):
+        raise TypeError(f"{activator!r} is no function of one number, and cannot be drawn.")
+    return activator
+
+
 def plot_activators(*given: Any) -> Any:
-    activators = [as_activator(item) for item in given or ACTIVATORS.values()]
-    figure, panels = _panels(len(activators), 3 if len(activators) < 10 else 6, 2.6, 2.1)
+    activators = [_drawable(item) for item in given or ACTIVATORS.values()]
+    figure, panels = _panels(len(activators), 3 if len(activators) < 10 else 5, 2.4, 1.9)
     x = np.linspace(-4, 4, 801)
     for panel, activator in zip(panels, activators):
-        if not isinstance(activator, Activator):
-            raise TypeError(f"{activator!r} is no function of one number, and cannot be drawn.")
         panel.plot(x, activator.f(x), label="value")
         panel.plot(x, activator.grad(x), "--", label="gradient")
         panel.axhline(0, color="0.8", linewidth=0.8, zorder=0)
-        panel.set_title(repr(activator))
+        panel.set_title(repr(activator), fontsize="medium")
     panels[0].legend(frameon=False)
     return figure
 
@@ -44,12 +49,8 @@ def plot_history(history: Mapping[str, list[float]]) -> Any:
     for panel, name in zip(panels, names):
         for key, label in ((name, "training"), (f"val_{name}", "validation")):
             if values := history.get(key):
-                panel.plot(
-                    range(1, len(values) + 1),
-                    values,
-                    ".-" if len(values) < 40 else "-",
-                    label=label,
-                )
+                style = ".-" if len(values) < 40 else "-"
+                panel.plot(range(1, len(values) + 1), values, style, label=label)
         if best is not None:
             panel.axvline(best + 1, color="0.6", linestyle=":", label="best epoch")
         panel.set(xlabel="epoch", ylabel=name)

@@ -150,7 +150,7 @@ class Optimizer:
 
     def numbers(self) -> dict[str, Any]:
         """The settings that a step reads, with tuples spread out as `name.0`, `name.1`, …"""
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in self.settings().items():
             if isinstance(value, tuple):
                 found |= {f"{name}.{n}": item for n, item in enumerate(value) if _is_number(item)}

@@ -145,4 +145,5 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
     def update(self, weight: Any, gradient: Any, mean: Any, square: Any) -> Any:
-        return super().update(weight * (1 - self.lr * self.weight_decay), gradient, mean, square)
+        lr: Any = self.lr  # here, even a schedule is a number
+        return super().update(weight * (1 - lr * self.weight_decay), gradient, mean, square)
