@@ -19,8 +19,6 @@ from canter.runtime import cores
 from canter.runtime.program import Frame, Program
 from canter.schedules import Schedule, rates, warmup
 
-_STRETCH_SECONDS = 0.025
-_TRIAL_SECONDS = 0.0005
 _MOST_STEPS = 1 << 14
 _ROWS, _TABLE, _STEP, _SEED = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Job.SEED))
 
@@ -132,7 +130,7 @@ class Trainer:
     def stretch(self) -> tuple[int, int]:
         """The most steps for the next native call, and its threads."""
         threads = self.program.pace.threads()
-        seconds = _TRIAL_SECONDS if self.program.pace.trying else _STRETCH_SECONDS
+        seconds = self.program.pace.longest_call()
         return min(max(int(seconds / self.step_seconds), 1), _MOST_STEPS), threads
 
     def prepare(

@@ -61,7 +61,7 @@ def worker(module: Module, waiting: Waiting) -> Kernel:
         context[Context.SCRATCH] = team * job[Job.TEAM_BYTES]
         member, members = thread // teams, (threads - team).ceil_div(teams)
         run(Job.BEFORE, thread, threads, 0)
-        with k.loop(team, shards, teams) as shard:
+        with k.loop(team * shards // teams, (team + 1) * shards // teams) as shard:
             context[Context.SHARD], opening = shard, shard * chunks // shards
             with k.loop(opening, (shard + 1) * chunks // shards) as chunk:
                 context[Context.FRESH] = chunk.equals(opening)

@@ -1,15 +1,27 @@
-"""Choosing the number of threads from timings. Results do not depend on it, so it is free to vary."""
+"""Choosing the number of threads from timings. No result depends on it, so it is free to vary."""
+
+from dataclasses import dataclass
 
 from canter.runtime import cores
 
 _WORTH_SHARING = 12_000
 """Estimated cycles for each thread, below which meeting the others cannot pay."""
 _TRIAL_SHARE = 0.01
-"""The share of the time that may be lost to trying a count that was slower before."""
+"""The share of the time that may be lost to trying other counts."""
+_FIRST_SECONDS, _PROVING_SECONDS = 0.0003, 0.03
+"""A trial starts briefly. It has to win for long enough to meet any competition for the cores."""
+
+
+@dataclass
+class _Trial:
+    threads: int
+    warm: bool = False
+    seconds: float = 0.0
+    work: float = 0.0
 
 
 class Pace:
-    """Keeps to the fastest count so far, and now and then tries its neighbours again."""
+    """Keeps to the fastest count so far, and now and then tries twice or half as many."""
 
     def __init__(self, cycles: float) -> None:
         self.most = max(int(cycles // _WORTH_SHARING), 1)
@@ -17,41 +29,52 @@ class Pace:
 
     def _start(self) -> None:
         self._cap = cores.cap
-        counts = [min(self.most, cores.cap)]
-        while counts[-1] > 1:
-            counts.append(counts[-1] // 2)
-        self.best, self.trying = counts[0], False
-        self._costs = dict.fromkeys(counts, 0.0)
-        """Seconds for each unit of work; 0 until it is measured."""
-        self._credit = self._loss = 0.0
-        self._turn = 0
+        self._counts = [min(self.most, cores.cap)]
+        while self._counts[-1] > 1:
+            self._counts.append(self._counts[-1] // 2)
+        self.best, self._trials = self._counts[0], 0
+        self._trial: _Trial | None = None
+        self._cost: float | None = None
+        """Seconds for each unit of work: None before the first call, which is not typical."""
+        self._debt = _FIRST_SECONDS / 4
 
     def threads(self) -> int:
         if cores.insist:
             return cores.cap
         if self._cap != cores.cap:
             self._start()
-        counts = list(self._costs)
-        self.trying = len(counts) > 1 and self._credit > self._loss
-        if not self.trying:
-            return self.best
-        place = counts.index(self.best)
-        neighbours = counts[max(place - 1, 0) : place] + counts[place + 1 : place + 2]
-        return neighbours[self._turn // 2 % len(neighbours)]
+        return self._trial.threads if self._trial else self.best
+
+    def longest_call(self) -> float:
+        """In seconds, for callers that can choose."""
+        if self._trial:
+            return max(self._trial.seconds, _FIRST_SECONDS)
+        return _PROVING_SECONDS if self._cost or len(self._counts) == 1 else 10 * _FIRST_SECONDS
 
     def record(self, threads: int, seconds: float, work: float) -> None:
-        if cores.insist or threads not in self._costs:
-            return
-        cost, usual = seconds / work, self._costs[self.best]
-        if threads == self.best:
-            self._costs[threads] = min(0.75 * usual + 0.25 * cost, 1.5 * usual) if usual else cost
-            self._credit += seconds * _TRIAL_SHARE
-            self._loss = self._loss or seconds / 4
-            return
-        # A trial takes two calls: the first one wakes threads and moves data between the caches.
-        self._turn += 1
-        if self._turn % 2 == 0:
-            self._costs[threads] = cost
-            self._credit, self._loss = 0, max(2 * (seconds - usual * work), seconds / 4)
-            if cost < 0.97 * usual:
-                self.best, self._loss = threads, seconds / 20
+        if self._trial and threads == self._trial.threads:
+            self._judge(self._trial, seconds, work)
+        elif threads == self.best and len(self._counts) > 1:
+            usual, cost = self._cost, seconds / max(work, 1)
+            # One call that was interrupted says little.
+            self._cost = 0 if usual is None else min(0.75 * usual + cost / 4, 1.25 * usual) or cost
+            self._debt -= seconds * _TRIAL_SHARE
+            if self._debt < 0 and self._cost:
+                self._begin_trial()
+
+    def _begin_trial(self) -> None:
+        place, self._trials = self._counts.index(self.best), self._trials + 1
+        neighbours = self._counts[place + 1 : place + 2] + self._counts[max(place - 1, 0) : place]
+        self._trial, self._debt = _Trial(neighbours[self._trials % len(neighbours)]), 0
+
+    def _judge(self, trial: _Trial, seconds: float, work: float) -> None:
+        usual = self._cost or 0
+        self._debt += seconds - usual * work
+        if trial.warm or seconds > 20 * _FIRST_SECONDS:
+            trial.seconds, trial.work = trial.seconds + seconds, trial.work + work
+        trial.warm = True  # the first call wakes threads and moves data between the caches
+        losing = trial.seconds > 0.98 * usual * trial.work
+        if losing or trial.seconds > _PROVING_SECONDS:
+            if not losing:
+                self.best, self._cost = trial.threads, trial.seconds / trial.work
+            self._trial, self._debt = None, max(self._debt, _FIRST_SECONDS)
