@@ -118,9 +118,9 @@ class View:
         with self.kernel.when(strays.any() if strays.width else strays):
             self.bounds.alarm[0] = 1
 
-    def prefetch(self) -> None:
+    def prefetch(self, writing: bool = False) -> None:
         """Start fetching this cache line. Any address is harmless."""
-        options = (self.kernel.constant(option, INT32).ir for option in (0, 3, 1))
+        options = (self.kernel.constant(option, INT32).ir for option in (writing, 3, 1))
         self.kernel.intrinsic("llvm.prefetch.p0", None, self.pointer, *options)
 
     def atomic_load(self) -> Value:

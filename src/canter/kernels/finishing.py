@@ -11,7 +11,7 @@ from canter.codegen.values import Value
 from canter.formula.expr import Expr, apply, leaf, steady_parts, substitute
 from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
-from canter.kernels.tiling import operation_count
+from canter.kernels.tiling import JOINING_AHEAD, operation_count
 
 _UNROLLED_OPERATIONS = 40
 """Short formulas are unrolled up to this size: more costs compile time and gains nothing."""
@@ -45,15 +45,17 @@ class Finishing:
         return cursor.following([*indices, along(self.tiling.vector), self.parked.index])
 
     def prefetch(self, cursor: Cursor) -> None:
-        """Start fetching what is updated in place from beyond the second cache: weights, mostly."""
-        targets = [access for access, _ in self.nest.stores]
-        size = sum(access.index.footprint for access in targets) * self.nest.dtype.itemsize
-        if not self.in_place or self.nest.serial or size < self.k.target.second_cache // 4:
+        """Claim the lines that will be written: from the outer caches, or from another core."""
+        nest, tiling, vector = self.nest, self.tiling, self.tiling.vector
+        targets = [access for access, _ in nest.stores if access.index.stride(vector) == 1]
+        size = sum(access.index.footprint for access in targets) * nest.dtype.itemsize
+        ahead = JOINING_AHEAD * tiling.lanes if nest.joins_parts else 0
+        if nest.serial or size < self.k.target.first_cache // 2:
             return
         with self._loops(self._following(cursor), {}, 4) as cursors:
-            reader = self.site.reader(self.tiling.vector)
+            reader = self.site.reader(vector)
             for here, access in itertools.product(cursors, targets):
-                reader.view(access, here).prefetch()
+                reader.view(access, here).at(ahead).prefetch(writing=True)
 
     def emit(self, cursor: Cursor, repeated: dict[Axis, Value]) -> None:
         """What another block does too is skipped if it is done in place, and harmless if not."""

@@ -156,6 +156,11 @@ class Nest:
         written = [access for access, _ in self.stores]
         return [*written, *indexed(*(value for _, value in self.stores))]
 
+    @property
+    def joins_parts(self) -> bool:
+        """Whether it only adds up partial sums, which other cores have made."""
+        return len(self.factors) == len(self.reduced) == 1 and self.reduced[0].count is not None
+
     def with_leaves(self, change: Any) -> "Nest":
         """This nest with `change` applied to each indexed leaf and to each target."""
 

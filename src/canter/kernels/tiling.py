@@ -17,6 +17,8 @@ from canter.formula.primitives import PRIMITIVES
 from canter.kernels.nest import Axis, Draw, Index, Indexed, Nest
 from canter.memory import CACHE_LINE
 
+JOINING_AHEAD = 32
+"""Vectors to prefetch ahead where partial sums are joined: a block is over too soon."""
 _LATENCY = 4
 _LANE_SUM = 1.75
 """Cycles to fold two vectors of totals into one."""

@@ -3,14 +3,16 @@
 import itertools
 import math
 import operator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from canter.codegen.formulas import VectorFormulas, maximum
 from canter.codegen.values import Integer, Value
 from canter.kernels.cursor import Cursor, Reader, Site, along
-from canter.kernels.nest import TOTAL, Access, Axis
+from canter.kernels.nest import TOTAL, Access, Axis, Index
 from canter.kernels.shuffles import lane_totals
+from canter.kernels.tiling import JOINING_AHEAD
 from canter.memory import CACHE_LINE
 
 Point = dict[Axis, int]
@@ -113,25 +115,22 @@ class Totals:
         return [next(self.update.emit(self.k, reader.width, [read]))[0] for read in reads]
 
     def _prefetch(self, reader: Reader, cursor: Cursor) -> None:
-        """Ask early for factors that come from afar in strides, which the core does not foresee."""
-        inner, size = self.order[-1], self.nest.dtype.itemsize
-        for value in self.nest.factors:
-            jump = value.index.stride(inner) * self._step(inner)
-            far = value.index.footprint * size > self.k.target.second_cache // 2
-            if (
-                isinstance(value, Access)
-                and far
-                and jump * size > 4 * CACHE_LINE
-                and inner.size > _TURNS_AHEAD
-            ):
-                ends = {cursor.shifted(point).displacement(value.index) for point in self.points}
-                if (max(ends) - min(ends)) * size <= 4 * CACHE_LINE:
-                    view = reader.view(value, cursor).at(jump * _TURNS_AHEAD)
-                    for offset in {
-                        *range(0, max(ends) - min(ends), CACHE_LINE // size),
-                        max(ends) - min(ends),
-                    }:
-                        view.at(offset).prefetch()
+        for factor in self.nest.factors:
+            if isinstance(factor, Access):
+                for offset in self._needed_soon(factor.index):
+                    reader.view(factor, cursor).at(offset).prefetch()
+
+    def _needed_soon(self, index: Index) -> Iterable[int]:
+        """Offsets to ask for early, as they come from afar in strides that the core cannot foresee."""
+        inner, line = self.order[-1], CACHE_LINE // self.nest.dtype.itemsize
+        offsets = [Cursor({}, point).displacement(index) - index.offset for point in self.points]
+        if self.nest.joins_parts:
+            return [offset + JOINING_AHEAD * self.tiling.lanes for offset in offsets]
+        jump, span = index.stride(inner) * self._step(inner), max(offsets)
+        far = index.footprint * self.nest.dtype.itemsize > self.k.target.second_cache // 2
+        if far and inner.size > _TURNS_AHEAD and span <= 4 * line < jump:
+            return [jump * _TURNS_AHEAD + offset for offset in {*range(0, span, line), span}]
+        return []
 
 
 def _read(total: Value, reader: Reader, cursor: Cursor, value: Any) -> Value:
