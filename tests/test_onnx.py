@@ -21,7 +21,6 @@ from export_cases import (
 import canter as ct
 from canter.formula.expr import walk
 from canter.formula.primitives import PRIMITIVES
-from canter.interop.onnx import export
 
 FLOATS = ["float32", "float64"]
 
@@ -30,7 +29,7 @@ class Model:
     """A network's file, checked and loaded."""
 
     def __init__(self, path, net, *arguments, **options):
-        export(net, path, *arguments, **options)
+        net.to_onnx(path, *arguments, **options)
         self.proto = onnx.load(path)
         onnx.checker.check_model(self.proto, full_check=True)
         settings = onnxruntime.SessionOptions()
@@ -179,7 +178,9 @@ def test_the_shape_comes_from_fit(exported):
 def test_timestamps_survive(exported):
     net, x = ct.Network(ct.Standardize([1.7e9, 0], [10, 1])), np.array([[1.7e9 + 1, 2]])
     assert_close(exported(net, (2,))(x), np.float32([[0.1, 2]]))
-    assert_close(exported(net, (2,), "int64")(x.astype(np.int64)), np.float32([[0.1, 2]]))
+    assert_close(
+        exported(net, (2,), input_dtype="int64")(x.astype(np.int64)), np.float32([[0.1, 2]])
+    )
     assert exported(ct.Network(ct.Standardize(2008, 0.8)), (1,)).input.type == "tensor(float)"
 
 
