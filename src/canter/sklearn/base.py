@@ -83,8 +83,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             yield Lesson(fresh, partial, classes)
         except BaseException as error:
             if isinstance(error, Exception) or not self.__sklearn_is_fitted__():
-                vars(self).clear()
-                vars(self).update(before)
+                self.__dict__ = before
             raise
 
     def _rows(self, X: Any, y: Any, weights: Any, lesson: Lesson | None) -> Rows:
@@ -113,6 +112,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             return X
         check_is_fitted(self)
         return validated(self, X, reset=False, **self._reading)
+
+    def _predicted(self, X: Any) -> Array:
+        values = self._outputs(self._inputs(X))
+        if np.count_nonzero(np.isnan(values)):
+            raise ValueError(
+                f"The network gives NaN for row {np.argwhere(np.isnan(values))[0, 0]} of X. Its "
+                f"values may overflow {self.network_.dtype}, or leave an activator's domain."
+            )
+        return values
 
     def _adopt(self, network: Network) -> None:
         """Publish the network, which then knows a frame's columns by name too."""
@@ -169,13 +177,13 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """A class for each row, or after a multilabel fit a 0 or 1 for each label."""
-        codes = self._codes(self._inputs(X))
+        codes = self._codes(self._predicted(X))
         return codes if self._labels.multilabel else self._labels.classes[codes]
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`."""
-        shares = self._outputs(self._inputs(X))
+        shares = self._predicted(X)
         if self._head.outputs == 1:
             return np.concatenate([1 - shares, shares], axis=1)
         if not self._labels.multilabel and self._head.ending.name != "softmax":
@@ -193,13 +201,13 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     @available_if(_gives_margins)  # type: ignore[untyped-decorator]
     def decision_function(self, X: Any) -> Array:
         """With a hinge loss: each class's margin, or for two classes the second's."""
-        margins = self._outputs(self._inputs(X))
+        margins = self._predicted(X)
         if self._labels.multilabel or margins.shape[1] > 2:
             return margins
         return margins[:, 0] if margins.shape[1] == 1 else margins[:, 1] - margins[:, 0]
 
-    def _codes(self, X: Any) -> Array:
-        scores, labels = self._outputs(X), self._labels
+    def _codes(self, scores: Array) -> Array:
+        labels = self._labels
         if scores.shape[1] > 1 and not labels.multilabel:
             codes: Array = scores.argmax(1)
             return codes
@@ -209,6 +217,8 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return chosen[:, 0] * np.int64(len(labels.classes) - 1)
 
     def _encode(self, rows: Rows, lesson: Lesson | None) -> Rows:
+        if rows.y.dtype == object and None in rows.y:
+            raise ValueError("y holds None. Drop the rows that lack a label.")
         if lesson:
             self._meet_classes(rows.y, lesson)
         codes = self._labels.encode(rows.y)
@@ -229,7 +239,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             if classes.tolist() != self.classes_.tolist():
                 call = "partial_fit" if lesson.partial else "warm_start"
                 raise ValueError(
-                    f"{call} needs the classes of the first fit, {self.classes_}, but got {classes}."
+                    f"{call} needs the same classes as before, {self.classes_}, not {classes}."
                 )
 
     def _choose_head(self, rows: Rows, outputs: int | None = None) -> Head:
@@ -240,7 +250,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return rows.split(share, self._labels.strata(rows.y, share), random)
 
     def _score(self, rows: Rows) -> float:
-        right = (self._codes(rows.X) == rows.y).reshape(len(rows), -1).all(axis=1)
+        right = (self._codes(self._outputs(rows.X)) == rows.y).reshape(len(rows), -1).all(axis=1)
         return float(np.average(right, weights=rows.weights))
 
     def __sklearn_tags__(self) -> Any:
@@ -257,13 +267,18 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """A value for each row, or a row of values if there are several targets."""
-        values = self._outputs(self._inputs(X))
+        values = self._predicted(X)
         return values.ravel() if values.shape[1] == 1 else values
 
     def _encode(self, rows: Rows, lesson: Lesson | None) -> Rows:
         y = rows.y.astype(np.float64).reshape(len(rows), -1)
-        for row in np.argwhere(~np.isfinite(y))[:1, 0]:
-            raise ValueError(f"y holds NaN or infinity in row {row}. Drop that row.")
+        chosen = Head.for_numbers(self.loss, y.shape[1]).loss
+        low, high = chosen.valid
+        for row, column in np.argwhere(~(np.isfinite(y) & (y >= low) & (y <= high)))[:1]:
+            raise ValueError(
+                f"y holds {y[row, column]} in row {row}, "
+                f"but {chosen.name} needs finite numbers from {low} to {high}."
+            )
         if lesson and lesson.fresh:
             self._target_count = y.shape[1]
         if y.shape[1] != self._target_count:

@@ -94,4 +94,4 @@ class Head:
         """What the loss compares the outputs with."""
         if codes.ndim > 1 or self.outputs == 1 or is_builtin(self.loss, "cross_entropy"):
             return codes
-        return (codes[:, None] == np.arange(self.outputs)).astype(np.uint8)
+        return np.asarray(codes[:, None] == np.arange(self.outputs), np.uint8)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from canter.memory import Array
@@ -52,15 +52,24 @@ class Labels:
             totals = np.bincount(codes, weights)
             factors = totals[totals > 0].mean() / np.where(totals > 0, totals, 1)[codes]
         else:
-            factors = compute_class_weight(class_weight, classes=self.classes, y=self.classes)[
-                codes
-            ]
+            factors = self._listed(class_weight)[codes]
         product: Array = weights * factors
         if not (np.isfinite(product).all() and product.min() >= 0 and product.any()):
             raise ValueError(
                 "class_weight must be finite, not negative, and not zero for all rows."
             )
         return product
+
+    def _listed(self, class_weight: Any) -> Array:
+        """Spare keys are fine if none is lacking, since a fold can lose a class."""
+        classes = self.classes.tolist()
+        if not isinstance(class_weight, dict) or (
+            set(class_weight) - set(classes) and set(classes) - set(class_weight)
+        ):
+            raise ValueError(
+                f"class_weight must be a dict with keys among {classes}, but is {class_weight}."
+            )
+        return np.array([class_weight.get(label, 1) for label in classes], np.float64)
 
     def strata(self, codes: Array, share: float) -> Array | None:
         """What to stratify a split by, if each class can have rows on both sides."""

@@ -163,7 +163,8 @@ class MLP(Estimator):
 
     def _run_epochs(self, network: Network, rows: Rows, held: Rows | None, lesson: Lesson) -> None:
         optimizer = (lesson.partial and network.optimizer) or new_optimizer(self)
-        monitor = Monitor(self, optimizer, len(rows), held and partial(self._score, held))
+        score = None if held is None else partial(self._score, held)
+        monitor = Monitor(self, optimizer, len(rows), score)
         try:
             network.fit(
                 **rows.arguments(network, self._batch_rows(len(rows)), bool(self.shuffle)),
@@ -175,6 +176,7 @@ class MLP(Estimator):
                 progress=False,
             )
         except DivergenceError as error:
+            monitor.forget_epochs()
             raise SolverDivergenceError(
                 f"Training diverged with learning_rate_init={self.learning_rate_init:g}, towards "
                 "non-finite parameter weights. Try a smaller rate, or scale the data."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.functions.activators import as_activator
+from canter.functions.activators import as_activator, exp
 from canter.layers.base import Layer
 from canter.layers.dense import Dense
 from canter.layers.shapes import Dropout
@@ -26,6 +26,7 @@ class Architecture:
     sizes: list[int]
     activations: list[Any]
     dropouts: list[float]
+    output_gain: float
 
     @classmethod
     def of(cls, sizes: Any, activation: Any, dropout: Any) -> "Architecture":
@@ -35,20 +36,19 @@ class Architecture:
         dropouts = _for_each(dropout, "dropout", len(sizes))
         if not all(0 <= share < 1 for share in dropouts):
             raise ValueError(f"dropout must be at least 0 and below 1, but is {dropout}.")
-        return cls(sizes, _for_each(activation, "activation", len(sizes)), dropouts)
+        activations = _for_each(activation, "activation", len(sizes))
+        return cls(sizes, activations, dropouts, _gain(activations[-1] if sizes else activation))
 
     def layers(self, inputs: int, head: Head, random: np.random.RandomState) -> list[Layer]:
         layers: list[Layer] = []
-        gain = 6.0
         for size, given, dropout in zip(self.sizes, self.activations, self.dropouts):
             activation = as_activator("sigmoid" if given == "logistic" else given)
             if activation.state():  # what it learns must not reach the user's own object
                 activation = copy.deepcopy(activation)
-            gain = 2.0 if getattr(activation, "name", "") == "sigmoid" else 6.0
-            layers.append(_drawn(inputs, int(size), activation, gain, random))
+            layers.append(_drawn(inputs, int(size), activation, _gain(given), random))
             layers += [Dropout(dropout)] if dropout else []
             inputs = int(size)
-        return [*layers, _drawn(inputs, head.outputs, head.ending, gain, random)]
+        return [*layers, _drawn(inputs, head.outputs, head.ending, self.output_gain, random)]
 
 
 def _for_each(given: Any, name: str, count: int) -> list[Any]:
@@ -57,6 +57,10 @@ def _for_each(given: Any, name: str, count: int) -> list[Any]:
     if len(given) != count:
         raise ValueError(f"{name} has {len(given)} entries, but there are {count} hidden layers.")
     return list(given)
+
+
+def _gain(activation: Any) -> float:
+    return 2.0 if getattr(activation, "name", activation) in ("logistic", "sigmoid") else 6.0
 
 
 def _drawn(inputs: int, size: int, activation: Any, gain: float, random: Any) -> Dense:
@@ -132,7 +136,7 @@ class Perceptron:
 
     def _output_map(self, targets: Scaling) -> tuple[Any, Array]:
         """The targets' scaling, moved in front of the last activation."""
-        if self.dense[-1].activation.name == "exp":
+        if self.dense[-1].activation is exp:
             return 1.0, np.log(targets.scale)
         return targets.scale, targets.shift
 

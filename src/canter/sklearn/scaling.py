@@ -12,7 +12,7 @@ from canter.sklearn.rows import blocks, dense
 _LARGE = 4.0
 _NARROW = 0.5
 """Columns scaled to [0, 1] span more than this, even in a part of their rows."""
-_FAR = 10.0
+_FAR = 2.0
 """In standard deviations from 0."""
 _TINY = 1e-3
 """Below the faintest pixel, 1/255."""

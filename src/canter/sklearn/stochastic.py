@@ -52,7 +52,7 @@ class Monitor:
         """Go on with those of an earlier fit, which may have watched the other quantity."""
         model, known = self.model, vars(self.model)
         model.n_iter_ = 0
-        known.setdefault("loss_curve_", [])
+        model.loss_curve_ = known.get("loss_curve_", [])
         if self.score and known.get("validation_scores_") is None:
             model.validation_scores_, model.best_validation_score_ = [], -np.inf
             model.best_loss_, model._stale_epochs = None, 0
@@ -110,6 +110,12 @@ class Monitor:
     def _keep_best(self) -> None:
         arrays = self.model.network_.parameters()
         self._best = {key: array.copy() for key, array in arrays.items()}
+
+    def forget_epochs(self) -> None:
+        """Take this run out of the records, which a warm start shares with earlier ones."""
+        model = self.model
+        for record in (model.loss_curve_, model.validation_scores_ or []):
+            del record[len(record) - model.n_iter_ :]
 
     def restore_best(self) -> None:
         for key, array in self.model.network_.parameters().items() if self._best else ():

@@ -15,39 +15,58 @@ _RECIPE = 'in a pipeline: see "Text and missing cells" in canter\'s docs/scikit-
 
 def validated(estimator: Any, X: Any, y: Any = "no_validation", **options: Any) -> Any:
     """What scikit-learn's `validate_data` gives, with sparse matrices stored by rows."""
-    if np.ma.isMaskedArray(X):
-        X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+    if np.ma.isMaskedArray(y) and np.ma.is_masked(y):
+        raise ValueError("y has masked values. Drop those rows.")
+    X = _without_hidden_gaps(X)
     try:
         return validate_data(estimator, X, y, accept_sparse="csr", **options)
     except (ValueError, TypeError) as error:
         complaint = next(_complaints(X), None)
-        if complaint is None:
+        if complaint is None or "feature names" in str(error):  # the wrong columns come first
             raise
         raise ValueError(complaint) from error
+
+
+def _without_hidden_gaps(X: Any) -> Any:
+    """scikit-learn would read masked cells, and the NaT in a table of dates, as numbers."""
+    if np.ma.isMaskedArray(X):
+        return np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
+    sample = np.asarray(X.head(1)) if hasattr(X, "head") else X
+    if isinstance(sample, np.ndarray) and sample.dtype.kind in "Mm":
+        for row, column in np.argwhere(np.isnat(np.asarray(X)).reshape(len(X), -1))[:1]:
+            names = column_names(X)
+            name = names[column] if names else int(column)
+            raise ValueError(_complaint(name, row, "a missing value (NaT)", "Impute it"))
+    return X
+
+
+def _complaint(column: str | int, row: int, what: str, remedy: str) -> str:
+    return f"Column {column!r} of X holds {what} in row {row}. {remedy} {_RECIPE}"
 
 
 def _complaints(X: Any) -> Iterator[str]:
     for name, rows, cells in _suspect_columns(X):
         for row, cell in zip(rows, cells):
             if fault := _fault(cell):
-                yield f"Column {name!r} of X holds {fault[0]} in row {row}. {fault[1]} {_RECIPE}"
+                yield _complaint(name, row, *fault)
 
 
 def _suspect_columns(X: Any) -> Iterator[tuple[str | int, Any, Any]]:
     """The name, row numbers and cells of each column that is not all finite numbers."""
     if sparse.issparse(X):
         stored = X.tocoo()
-        for place in np.flatnonzero(~np.isfinite(stored.data)):
-            yield int(stored.col[place]), [stored.row[place]], [stored.data[place]]
+        for entry in np.flatnonzero(~np.isfinite(stored.data)):
+            yield int(stored.col[entry]), [stored.row[entry]], [stored.data[entry]]
         return
     table = _as_table(X)
-    for name, cells in zip(column_names(X) or range(table.shape[1]), table.T):
+    names = column_names(X)
+    for place, cells in enumerate(table.T):
         try:
             clean = np.isfinite(cells.astype(np.float64)).all()
         except (ValueError, TypeError):
             clean = False
         if not clean:
-            yield name, range(len(cells)), cells
+            yield names[place] if names else place, range(len(cells)), cells
 
 
 def _as_table(X: Any) -> Array:
