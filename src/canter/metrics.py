@@ -1,54 +1,63 @@
 """Scores of outputs against targets."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.arrays import from_batch_first
+from canter.functions.activator import Activation
+from canter.functions.loss import Loss
 from canter.memory import Array
 
 Metric = str | Callable[[Array, Array], float]
 
+YES_NO_LOSSES = ("binary_cross_entropy", "hinge", "smooth_hinge")
+"""Under these, each output is a question of its own."""
 
-@dataclass(frozen=True)
-class Reading:
-    """How outputs stand for classes."""
 
-    threshold: float | None
-    """Above it, an output means yes. None if neither the loss nor the last activator tells."""
-    independent: bool
-    """Each output is a question of its own."""
+class Reading(NamedTuple):
+    """What it takes to understand a network's outputs."""
 
-    @classmethod
-    def of(cls, loss: Any, ending: Any) -> "Reading":
-        name, last = getattr(loss, "name", ""), getattr(ending, "name", "")
-        independent = name in ("binary_cross_entropy", "hinge", "smooth_hinge")
-        if last == "sigmoid":
-            return cls(0.5, independent)
-        signed = independent and (loss.reads_logits or loss.link is None)
-        return cls(0.0 if signed else None, independent)
+    loss: Loss | None
+    ending: Activation | None
+    """The network's last activator."""
+    layout: str
+
+    def ends_in(self, name: str) -> bool:
+        return self.ending is not None and self.ending.name == name
+
+    @property
+    def independent(self) -> bool:
+        return self.loss is not None and self.loss.name in YES_NO_LOSSES
+
+    def threshold(self, y: Array) -> float:
+        """Above it, an output means yes."""
+        if self.ends_in("sigmoid"):
+            return 0.5
+        if self.loss and self.independent and (self.loss.reads_logits or self.loss.link is None):
+            return 0.0
+        return 0.0 if (y < 0).any() else 0.5
 
 
 def _accuracy(y: Array, outputs: Array, reading: Reading) -> Any:
-    if reading.independent or outputs[:1].size == 1:
-        threshold = (
-            (0.0 if (y < 0).any() else 0.5) if reading.threshold is None else reading.threshold
-        )
-        return np.mean((outputs > threshold) == (_aligned(y, outputs) > 0.5))
-    chosen = outputs.argmax(1)
-    return np.mean(chosen == (y.argmax(1) if y.shape == outputs.shape else _aligned(y, chosen)))
+    if reading.independent or outputs.ndim == 1 or outputs.shape[1] == 1:
+        right = (outputs > reading.threshold(y)) == (_aligned(y, outputs) > 0.5)
+    else:
+        chosen = outputs.argmax(1)
+        right = chosen == (y.argmax(1) if y.shape == outputs.shape else _aligned(y, chosen))
+    return np.count_nonzero(right) / right.size
 
 
 def _aligned(y: Array, outputs: Array) -> Array:
-    if y.size != outputs.size:
+    if y.shape != outputs.shape and y.squeeze().shape != outputs.squeeze().shape:
         raise ValueError(
             f"Targets of shape {y.shape} cannot be scored against outputs of shape {outputs.shape}."
         )
     return y.reshape(outputs.shape)
 
 
-def _errors(y: Array, outputs: Array) -> Array:
+def _errors(y: Array, outputs: Array) -> Any:
     return np.subtract(outputs, _aligned(y, outputs), dtype=np.float64)
 
 
@@ -67,35 +76,39 @@ METRICS: dict[str, Callable[[Array, Array, Reading], Any]] = {
 }
 
 
-def by_name(metrics: Metric | Iterable[Metric]) -> dict[str, Metric]:
+def by_name(metrics: Metric | Iterable[Metric] | None) -> dict[str, Metric]:
     named: dict[str, Metric] = {}
-    for metric in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics:
-        if not callable(metric) and metric not in METRICS:
+    for metric in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ():
+        if not (callable(metric) or (isinstance(metric, str) and metric in METRICS)):
             raise ValueError(
-                f"There is no metric {metric!r}. Use {list(METRICS)}, or a function (y_true, outputs)."
+                f"There is no metric {metric!r}. "
+                f"Use one of {list(METRICS)}, or a function (y_true, outputs)."
             )
-        name = (
-            metric
-            if isinstance(metric, str)
-            else getattr(metric, "__name__", getattr(metric, "name", "metric"))
-        )
+        name = _name(metric)
         named[f"{name}_{len(named) + 1}" if name in named or name == "loss" else name] = metric
     return named
 
 
+def _name(metric: Metric) -> str:
+    if isinstance(metric, str):
+        return metric
+    function = getattr(metric, "func", metric)  # of a partial
+    return str(getattr(function, "__name__", getattr(function, "name", "metric")))
+
+
 def measure(
-    metrics: dict[str, Metric],
-    y: Array,
-    outputs: Array,
-    reading: Reading,
-    edge: Callable[[Array], Array],
+    metrics: dict[str, Metric], y: Array, outputs: Array, reading: Reading
 ) -> dict[str, float]:
-    """`edge` puts an array in the caller's axis order, which users' functions expect."""
-    return {
-        name: float(
-            METRICS[metric](y, outputs, reading)
-            if isinstance(metric, str)
-            else metric(edge(y), edge(outputs))
-        )
-        for name, metric in metrics.items()
-    }
+    """`y` and `outputs` have the batch first."""
+    return {name: float(_value(metric, y, outputs, reading)) for name, metric in metrics.items()}
+
+
+def _value(metric: Metric, y: Array, outputs: Array, reading: Reading) -> Any:
+    if isinstance(metric, str):
+        return METRICS[metric](y, outputs, reading)
+    if isinstance(metric, Loss):  # which takes the outputs first
+        linked = metric.link and metric.reads_logits and reading.ends_in(metric.link.name)
+        return (metric.with_settings(from_logits=False) if linked else metric)(outputs, y)
+    has_channels = reading.layout != "BHWC" or y.ndim == outputs.ndim
+    given = from_batch_first(y, reading.layout) if has_channels else y
+    return metric(given, from_batch_first(outputs, reading.layout))

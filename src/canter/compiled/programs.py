@@ -25,6 +25,7 @@ from canter.graph.trace import TARGET, Graph, Trace
 from canter.layers.base import Layer
 from canter.memory import Shape, allocate
 from canter.optimizers.base import Optimizer
+from canter.parameter import Parameter
 
 T = TypeVar("T")
 
@@ -44,10 +45,17 @@ class Programs:
         self.dtype, self.layout = dtype, layout
         self.shortcuts: dict[Hashable, Any] = {}
         self._passes: dict[Hashable, Pass] = {}
+        self._parameters: dict[bool, list[Parameter]] = {}
         self._trainers: WeakKeyDictionary[Optimizer, dict[Hashable, Trainer]] = WeakKeyDictionary()
 
     def trace(self, **options: Any) -> Trace:
         return Trace(self.dtype, reversed_axes=self.layout == "WHCB", **options)
+
+    def parameters(self, network: Layer, trainable: bool) -> list[Parameter]:
+        """Those of `network.state`, without going through the layers each time."""
+        return remembered(
+            self._parameters, trainable, lambda: list(network.state(trainable).values())
+        )
 
     def output_shape(self, network: Layer, shape: Shape) -> Shape:
         with traced(network, shape, self.trace(unfitted=[])) as (_, output):
@@ -113,7 +121,8 @@ class Programs:
                 given = Tensor.of(nodes.Input(data.y.shape[1:], True, (), TARGET, FINITE))
                 if given.shape != output.shape and not given.size == output.size == 1:
                     raise ShapeError(
-                        f"The cotangent's rows have shape {given.shape}, but the outputs' have {output.shape}."
+                        f"The cotangent's rows have shape {given.shape}, "
+                        f"but the outputs' have {output.shape}."
                     )
                 wanted = {
                     k: p.stored() for k, p in network.state().items() if p.learned and parameters
@@ -137,9 +146,17 @@ class Programs:
         )
 
     def trainer(
-        self, network: Layer, data: Data, rows: int, objective: Objective, optimizer: Optimizer,
-        *, many: bool = False, distributed: bool = False, **options: bool,
-    ) -> Trainer:  # fmt: skip
+        self,
+        network: Layer,
+        data: Data,
+        rows: int,
+        objective: Objective,
+        optimizer: Optimizer,
+        *,
+        many: bool = False,
+        distributed: bool = False,
+        **options: bool,
+    ) -> Trainer:
         """`many`: for calls of many steps. Single steps rely on a job that no one else rewrites."""
         trainers = self._trainers.setdefault(optimizer, {})
         key = (data.key(), rows, objective.key, many, distributed, *options.items())

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import length_hint
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -10,123 +12,150 @@ import numpy as np
 
 from canter.compiled.data import Data
 from canter.files import container, models
-from canter.files.container import ModelFileError
-from canter.files.objects import Decoder, Encoder
-from canter.network import Network
+from canter.files.decoding import Decoder
+from canter.files.encoding import Encoder
+from canter.files.errors import ModelFileError
+from canter.files.state import decode_state, encode_state
+from canter.layers.base import Layer
+from canter.layers.normalization import Standardize
+from canter.memory import Array
+from canter.schedules import Schedule
 from canter.training.history import History
-from canter.training.sources import Batches, Source
-from canter.training.standing import Run
+from canter.training.options import Call
+from canter.training.preparing import Loader
+from canter.training.sources import Source
+from canter.training.standing import Run, Snapshot
 
 _WRITING_SHARE = 0.05
 """Checkpoints are written as often as this share of the time allows."""
 _LONG_EPOCH_SECONDS = 2.0
 
+Saved = tuple[Any, dict[str, Array]]
+
 
 class Checkpoint:
-    def __init__(self, path: models.Path, network: Network) -> None:
+    """Only the first process reads and writes the file."""
+
+    def __init__(self, call: Call) -> None:
         """Takes the file's seed at once: the validation rows depend on it."""
-        self.path, self.network = path, network
-        self._saved = container.read(path) if os.path.exists(path) else None
+        self.call, self.network, self.path = call, call.network, Path(call.options.checkpoint)
+        self._saved = call.company.from_first(self._read)
         self._written, self._cost = perf_counter(), 0.0
         self._signature: dict[str, Any] = {}
         if self._saved:
-            with models.refusing(path):
-                if "run" not in self._saved[0]:
-                    raise ModelFileError(
-                        f"{path} is a saved model, not a checkpoint. It is left as it is: use another path."
-                    )
-                network.standing.seed = int(self._saved[0]["state"]["seed"])
+            with container.refusing(self.path):
+                self.network.standing.seed = int(self._saved[0]["state"]["seed"]) % (1 << 63)
 
-    def resume(
-        self, source: Source, validation: Callable[[], Iterable[Data]] | None, fresh: Run
-    ) -> Run | None:
+    def _read(self) -> Saved | None:
+        if not self.path.exists():
+            os.scandir(self.path.resolve().parent).close()  # a missing folder should show now
+            return None
+        record, tensors = container.read(self.path)
+        if "run" not in record:
+            raise self._refusal("is a saved model, not a checkpoint")
+        return record, tensors
+
+    def _refusal(self, reason: str) -> ModelFileError:
+        return ModelFileError(
+            f"{self.path} {reason}. It is left as it is: delete it, or use another path."
+        )
+
+    def resume(self, source: Source, validation: Iterable[Data] | None) -> Run | None:
         """Put the file's state into the network, if there is a file and it is of this same call."""
-        self._signature = _signature(source, validation, fresh)
+        signature = self._signature = _signature(source, validation)
         if self._saved is None:
-            os.scandir(
-                os.path.dirname(os.path.abspath(self.path))
-            ).close()  # fail now if it is missing
             return None
         (record, tensors), self._saved = self._saved, None
-        with models.refusing(self.path):
-            run = record["run"]
-            # A callback may have changed the settings of the optimizer that is now given again.
-            allowed = {key: [value] for key, value in run["signature"].items()}
-            allowed["optimizer settings"].append(
-                _digest(Decoder([], {}).value(record["optimizer"]))
-            )
-            if differing := [
-                key for key, value in self._signature.items() if value not in allowed[key]
-            ]:
-                raise ModelFileError(
-                    f"The checkpoint {self.path} is from a run with other {' and '.join(differing)}. "
-                    "It is left as it is: delete it, or use another path."
-                )
-            self._signature = run["signature"]
-            return self._restore(record, tensors, source)
+        with container.refusing(self.path):
+            decoder, first = Decoder(record["layers"], tensors), record["run"]["signature"]
+            network, optimizer = (decoder.value(record[key]) for key in ("network", "optimizer"))
+            # The objects that are given may be new, or be those that the run has changed.
+            last = first | {"architecture": _architecture(network), "optimizer": _digest(optimizer)}
+            if differing := [k for k, v in signature.items() if v not in (first[k], last[k])]:
+                raise self._refusal(f"is the checkpoint of a run with other {', '.join(differing)}")
+            self._signature = first
+            self._take_settings(network, optimizer)
+            return self._restore(record, tensors)
 
-    def _restore(self, record: Any, tensors: Any, source: Source) -> Run:
-        run, decoder, optimizer = record["run"], Decoder([], {}), source.optimizer
-        history = History({name: list(decoder.value(values)) for name, values in run["history"]})
+    def _take_settings(self, network: Layer, optimizer: Any) -> None:
+        """What callbacks have changed, and the statistics that the run has taken from its data."""
+        own, saved = dict(self.network.walk()), dict(network.walk())
+        if [*map(type, own.values())] != [*map(type, saved.values())]:
+            raise self._refusal("is the checkpoint of a run that has changed its layers since")
+        for layer, twin in zip(own.values(), saved.values()):
+            if layer.trainable != twin.trainable:
+                layer.trainable = twin.trainable
+            for name, value in twin.fields().items():
+                changed = isinstance(value, float) and value != getattr(layer, name)
+                if changed or isinstance(layer, Standardize):
+                    setattr(layer, name, value)
+        for name, value in optimizer.settings().items():
+            if isinstance(value, float | tuple | Schedule) or name == "clip_norm":
+                setattr(self.call.optimizer, name, value)
+
+    def _restore(self, record: Any, tensors: dict[str, Array]) -> Run:
+        run, network = record["run"], self.network
+        history = History(Decoder([], {}).value(run["history"]))
         history.best_epoch = run["best_epoch"]
-        best = run["best"] and models.decode_state(run["best"], tensors, self.network, "best/")
-        models.decode_state(record["state"], tensors, self.network, "").restore(
-            self.network, optimizer
-        )
-        for name, value in decoder.value(record["optimizer"]).settings().items():
-            if isinstance(value, float | tuple):
-                setattr(optimizer, name, value)
+        best = run["best"] and decode_state(run["best"], tensors, network, "best/")
+        state, prefix = (run["last"], "last/") if run["last"] else (record["state"], "")
+        decode_state(state, tensors, network, prefix).restore(network, self.call.optimizer)
         return Run(history, best, bool(run["stopped"]), int(run["first_epoch"]))
 
     def is_due(self, epoch_ended: bool) -> bool:
-        least = self._cost / _WRITING_SHARE
-        return perf_counter() - self._written > (
-            least if epoch_ended else max(least, _LONG_EPOCH_SECONDS)
-        )
+        least = max(self._cost / _WRITING_SHARE, 0 if epoch_ended else _LONG_EPOCH_SECONDS)
+        return self.call.company.gather(perf_counter() - self._written > least)[0]
 
-    def write(self, run: Run) -> None:
+    def write(self, run: Run, last: Snapshot | None = None) -> None:
+        """`last` is where training stood, if the network has since gone back to its best state."""
+        if self.call.company.rank:
+            return
         start, (record, tensors) = perf_counter(), models.describe(self.network)
-        best, kept = (
-            models.encode_state(run.best, self.network, "best/") if run.best else (None, {})
-        )
         record["run"] = {
             "signature": self._signature,
-            "history": [
-                [name, Encoder().value(tuple(values))] for name, values in run.history.items()
-            ],
+            "history": Encoder().value({k: _numbers(v) for k, v in run.history.items()}),
             "best_epoch": run.history.best_epoch,
-            "best": best,
             "stopped": run.stopped,
             "first_epoch": run.first_epoch,
         }
-        container.write(self.path, record, tensors | kept)
+        for name, snapshot in (("best", run.best), ("last", last)):
+            record["run"][name] = None
+            if snapshot:
+                record["run"][name], kept = encode_state(snapshot, self.network, f"{name}/")
+                tensors |= kept
+        container.write(self.path, record, tensors)
         self._written = perf_counter()
         self._cost = self._written - start
 
+    def discard(self) -> None:
+        """Remove what this call has written."""
+        if self._cost:
+            self.path.unlink(missing_ok=True)
 
-def _signature(
-    source: Source, validation: Callable[[], Iterable[Data]] | None, fresh: Run
-) -> dict[str, Any]:
-    network, options = source.network, source.options
-    frozen = [prefix for prefix, layer in network.walk() if not layer.trainable]
-    # A loader may shuffle or augment, and then only the kind of its batches can be recognized.
-    unsteady = isinstance(source, Batches) and not isinstance(source.items, Sequence)
+
+def _numbers(values: Any) -> list[Any]:
+    """Callbacks may have put anything in the history."""
+    return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+
+
+def _signature(source: Source, validation: Iterable[Data] | None) -> dict[str, Any]:
+    network, objective, optimizer, options, company, _ = source.call
     return {
-        "architecture": _digest((network.layers, network.dtype, network.layout, frozen)),
-        "data": list(next(iter(source.parts())).x.shape[1:])
-        if unsteady
-        else _fingerprint(source.parts()),
-        "validation data": _fingerprint(validation()) if validation and not unsteady else None,
-        "loss": _digest(source.objective),
-        "optimizer settings": _digest(source.optimizer),
-        "batch size": options.batch_size,
-        "shuffle, patience, precision or metrics": [
-            bool(options.shuffle),
-            options.patience,
-            options.bfloat16,
-            *fresh.history,
-        ],
+        "architecture": _architecture(network),
+        "data": company.gather(_fingerprint(source.given)),
+        "validation data": company.gather(validation is not None and _fingerprint(validation)),
+        "loss": _digest(objective),
+        "optimizer": _digest(optimizer),
+        "batch size": None if isinstance(source.given, Loader) else options.batch_size,
+        "shuffle": bool(options.shuffle),
+        "patience": options.patience,
+        "precision": options.bfloat16,
+        "metrics": list(options.metrics),
     }
+
+
+def _architecture(network: Any) -> str:
+    return _digest((network.layers, network.dtype, network.layout))
 
 
 def _digest(value: Any) -> str:
@@ -137,6 +166,12 @@ def _digest(value: Any) -> str:
 def _fingerprint(parts: Iterable[Data]) -> str:
     """Of the values, whatever their type and order in memory."""
     digest = hashlib.sha256()
+    if isinstance(parts, Loader) and not isinstance(parts.items, Sequence):
+        # It may shuffle or augment, so it is known by its size and by the tensors that it shows.
+        loader = parts.items
+        digest.update(repr((length_hint(loader), getattr(loader, "batch_size", None))).encode())
+        tensors = getattr(getattr(loader, "dataset", None), "tensors", ())
+        parts = [Data(np.asarray(tensor)) for tensor in tensors]
     for data in parts:
         for array in data.slots.values():
             digest.update(repr((len(data), array[:1].size)).encode())

@@ -2,20 +2,25 @@
 
 import math
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from canter.optimizers.base import Optimizer
 from canter.schedules import rates
-from canter.training.standing import Snapshot
-
-if TYPE_CHECKING:
-    from canter.network import Network
+from canter.training.scoring import score
+from canter.training.sources import Source, Stretch
+from canter.training.standing import Run, Snapshot
 
 _BLOW_UP = 1e6
-"""An epoch's loss that is this many times the first one's, and as many times 1, has blown up."""
+"""An epoch's loss that is this many times the starting loss, and as many times 1, has blown up."""
+_BLOWN_AT_THE_END = 1e3
+"""The same for the weights that a `fit` ends with, which have no chance to recover."""
 _SNAPSHOT_SECONDS = 0.25
+_SNAPSHOT_SHARE = 0.01
+_SNAPSHOT_GROWTH = 1.5
+"""However short the epochs, a snapshot is taken whenever their number has grown by this factor."""
+_SETBACK = 0.25
+"""How far the loss may be above its lowest, as a share of it, for training to count as sound."""
 
 
 class DivergenceError(FloatingPointError):
@@ -23,7 +28,7 @@ class DivergenceError(FloatingPointError):
 
 
 class Diverged(Exception):
-    """Raised inside training, and answered by going back."""
+    """Raised inside training with the epoch's number, and answered by going back."""
 
 
 def advice(optimizer: Optimizer) -> str:
@@ -32,34 +37,96 @@ def advice(optimizer: Optimizer) -> str:
 
 
 class Watch:
-    """A snapshot counts as good once a later stretch of training has shown a sane loss."""
+    """A snapshot counts as good once the steps after it have had about the lowest loss so far."""
 
-    def __init__(self, network: "Network", optimizer: Optimizer, start: Snapshot) -> None:
-        self.network, self.optimizer, self.good = network, optimizer, start
-        self._candidate: Snapshot | None = None
-        self._first_stretch = self._first_epoch = math.nan
-        self._due = perf_counter() + _SNAPSHOT_SECONDS
+    def __init__(self, source: Source, start: Snapshot) -> None:
+        self._source, self._call = source, source.call
+        self._good = self._candidate = start
+        self._lowest = math.inf
+        self._loss, self._rows = 0.0, 0
+        """Since the candidate was taken."""
+        self._usual: float | None = None
+        self._due, self._due_epoch = perf_counter() + _SNAPSHOT_SECONDS, 2.0
 
-    def observe(self, loss: float, epoch_losses: list[float]) -> None:
-        """After a stretch of steps with this mean loss, in which those epochs ended."""
-        if math.isnan(self._first_stretch):
-            self._first_stretch = loss
-        if epoch_losses:
-            if math.isnan(self._first_epoch):
-                self._first_epoch = epoch_losses[0]
-            if max(epoch_losses) > _BLOW_UP * max(abs(self._first_epoch), 1):
-                raise Diverged
-        if (now := perf_counter()) > self._due and loss <= self._first_stretch + abs(
-            self._first_stretch
-        ):
-            self.good, self._candidate = self._candidate or self.good, None
-            self._candidate = Snapshot.take(self.network, self.optimizer)
-            self._due = now + max(_SNAPSHOT_SECONDS, 100 * (perf_counter() - now))
+    def observe(self, stretch: Stretch, epochs_before: int) -> None:
+        self._loss += stretch.loss
+        self._rows += stretch.rows
+        if (losses := stretch.epoch_losses) and max(losses) > _BLOW_UP:
+            for epoch, loss in enumerate(losses, epochs_before + 1):
+                if self._exceeds(loss, _BLOW_UP):
+                    raise Diverged(epoch)
+        if not stretch.finite:
+            raise Diverged(epochs_before + len(losses) + 1)
 
-    def check_weights(self) -> None:
+    def keep(self, epochs: int) -> None:
+        """Take a snapshot, if one is due after this many epochs."""
+        now = perf_counter()
+        due = self._rows and (now > self._due or epochs >= self._due_epoch)
+        if not self._call.company.gather(due)[0]:
+            return
+        loss, first = self._loss / self._rows, self._source.first_loss or 0.0
+        lowest = min(self._lowest, first + 9 * abs(first))  # one batch's loss may be far too low
+        if loss <= lowest + _SETBACK * abs(lowest):
+            self._good = self._candidate
+        self._lowest, self._loss, self._rows = min(lowest, loss), 0.0, 0
+        self._candidate = self._good  # so that a discarded one is freed first
+        self._candidate = Snapshot.take(self._call)
+        self._due = now + max(_SNAPSHOT_SECONDS, (perf_counter() - now) / _SNAPSHOT_SHARE)
+        self._due_epoch = max(self._due_epoch, epochs * _SNAPSHOT_GROWTH)
+
+    def check_weights(self, epoch: int) -> None:
         """The last step's update has no later loss to give it away."""
-        if not all(
-            np.isfinite(parameter.array).all()
-            for parameter in self.network.state(trainable=True).values()
-        ):
-            raise Diverged
+        network = self._call.network
+        for parameter in network.programs().parameters(network, trainable=True):
+            if np.count_nonzero(np.isfinite(parameter.array)) < parameter.array.size:
+                raise Diverged(epoch)
+
+    def check_result(self, losses: list[float]) -> None:
+        """At the end of a `fit` whose epochs had these losses."""
+        self.check_weights(len(losses))
+        trained = self._source.first_loss is not None
+        suspicious = trained and self._exceeds(losses[-1], _BLOWN_AT_THE_END)
+        if suspicious and self._exceeds(self._present_loss(), _BLOWN_AT_THE_END):
+            raise Diverged(len(losses))
+
+    def _exceeds(self, loss: float, factor: float) -> bool:
+        """Outliers can dwarf the first batch's loss, so a whole pass has the last word."""
+        if loss <= factor * max(abs(self._source.first_loss or 0.0), 1):
+            return False
+        return not loss <= factor * self._usual_loss()
+
+    def _usual_loss(self) -> float:
+        """The size of a good state's loss on all the data."""
+        if self._usual is None:
+            network, optimizer = self._call.network, self._call.optimizer
+            now = Snapshot.take(self._call)
+            try:
+                self._good.restore(network, optimizer)
+                self._usual = abs(self._present_loss())
+            finally:
+                now.restore(network, optimizer)
+        return self._usual
+
+    def _present_loss(self) -> float:
+        network, objective, _, _, company, _ = self._call
+        return score(network, self._source.parts(), objective.loss, {}, company=company)["loss"]
+
+    def go_back(self, epoch: int, run: Run) -> DivergenceError:
+        network, optimizer = self._call.network, self._call.optimizer
+        cause = advice(optimizer)
+        if not (run.best and self._restores_soundly(run.best)):
+            self._good.restore(network, optimizer)
+        done, steps = network.standing.epoch - run.first_epoch, network.standing.place
+        moment = f"the end of epoch {done}" if done else "the start"
+        if steps:
+            moment = f"step {steps} of epoch {done + 1}"
+        return DivergenceError(
+            f"Training diverged in epoch {epoch}. "
+            f"The network is back at its snapshot from {moment} of this fit. {cause}"
+        )
+
+    def _restores_soundly(self, best: Snapshot) -> bool:
+        """The first epoch is the best so far even if its last steps have ruined the weights."""
+        usual = max(self._usual_loss(), abs(self._source.first_loss or 0.0))
+        best.restore(self._call.network, self._call.optimizer)
+        return self._present_loss() <= 2 * usual

@@ -1,14 +1,20 @@
-"""The settings of one call of `fit`, checked."""
+"""One call of `fit`: its settings, and what it works on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from canter import checks
 from canter.codegen import target
+from canter.compiled.graphs import Objective
 from canter.metrics import by_name
+from canter.optimizers.base import Optimizer
+from canter.training.company import Company
+
+if TYPE_CHECKING:
+    from canter.network import Network
 
 Callback = Callable[[Any, Any], Any]
 
@@ -41,24 +47,35 @@ class Options:
     comm: Any
     progress: bool
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Validate the settings, and put them in their usual form."""
         self.epochs = checks.whole(self.epochs, "epochs", 0)
-        self.batch_size = (
-            None if self.batch_size is None else checks.whole(self.batch_size, "batch_size")
-        )
-        self.patience = (
-            None if self.patience is None else checks.whole(self.patience, "patience", 0)
-        )
+        if self.batch_size is not None:
+            self.batch_size = checks.whole(self.batch_size, "batch_size")
+        if self.patience is not None:
+            self.patience = checks.whole(self.patience, "patience", 0)
         self.metrics = by_name(self.metrics)
-        self.callbacks = [self.callbacks] if callable(self.callbacks) else list(self.callbacks)
+        given = self.callbacks
+        self.callbacks = [given] if callable(given) else list(given or ())
         if not all(map(callable, self.callbacks)):
             raise TypeError("Each callback must be a function (net, history).")
 
     @property
+    def scores_epochs(self) -> bool:
+        return self.validation is not None or bool(self.metrics)
+
+
+class Call(NamedTuple):
+    network: "Network"
+    objective: Objective
+    optimizer: Optimizer
+    options: Options
+    company: Company
+    calls_back: bool
+    """Some process has callbacks, so anything in the network may change between epochs."""
+
+    @property
     def watches_epochs(self) -> bool:
         """Whether Python has anything to do between epochs."""
-        return (
-            self.validation is not None
-            or self.patience is not None
-            or bool(self.metrics or self.callbacks)
-        )
+        options = self.options
+        return self.calls_back or options.patience is not None or options.scores_epochs

@@ -1,17 +1,17 @@
 """Losses and metrics of data that is not trained on."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from canter.arrays import from_batch_first
 from canter.compiled.data import Data
 from canter.functions.loss import Loss
 from canter.memory import Array
 from canter.metrics import Metric, Reading, by_name, measure
 from canter.training import edge
+from canter.training.company import ALONE, Company
+from canter.training.splitting import weight_of
 
 if TYPE_CHECKING:
     from canter.network import Network
@@ -23,9 +23,12 @@ def evaluate(
     named, standing = by_name(metrics), network.standing
     optional = loss is None and standing.objective is None and named
     chosen = None if optional else standing.objective_for(loss).loss
-    if y is None:
-        return score(network, (edge.batch(network, item) for item in x), chosen, named)
-    return score(network, [edge.normalized(edge.pairs(network, x, y, weights)[0])], chosen, named)
+    if y is not None:
+        data = edge.normalized(edge.pairs(network, x, y, weights)[0])
+        return score(network, [data], chosen, named)
+    if weights is not None:
+        raise ValueError("sample_weight needs arrays. Give each batch as (x, y, weights).")
+    return score(network, (edge.batch(network, item) for item in x), chosen, named)
 
 
 def score(
@@ -34,36 +37,34 @@ def score(
     loss: Loss | None,
     metrics: dict[str, Metric],
     bfloat16: bool = False,
+    company: Company = ALONE,
 ) -> dict[str, float]:
-    total, rows, seen = 0.0, 0, []
+    """The weighted mean loss, and the metrics, over the parts of all processes."""
+    total, weight, seen, compiled = 0.0, 0.0, [], None
     for data in parts:
         compiled = network.programs().scoring(network, data, loss, bool(metrics), bfloat16)
         outputs, summed = compiled.run(data)
-        total, rows = total + summed, rows + len(data)
+        total, weight = total + summed, weight + weight_of(data)
         if outputs is not None and data.y is not None:
-            seen.append((data.y if data.subset is None else data.y[data.subset], outputs))
-    if not rows:
+            # A loader may fill the same array again for its next batch.
+            seen.append((data.y.copy() if data.subset is None else data.y[data.subset], outputs))
+    if compiled is None:
         raise ValueError("There are no batches to evaluate.")
-    return ({"loss": total / rows} if loss else {}) | measured(
-        network, metrics, seen, loss, compiled.notes["ending"]
-    )
+    if company.size > 1:
+        total, weight = map(sum, zip(*company.gather((total, weight))))
+    if not weight:
+        raise ValueError("The weights of all rows are 0.")
+    scores = {"loss": total / weight} if loss else {}
+    if metrics:
+        reading = Reading(loss, compiled.notes["ending"], network.layout)
+        scores |= measured(metrics, seen, reading, company)
+    return scores
 
 
 def measured(
-    network: "Network",
-    metrics: dict[str, Metric],
-    seen: list[tuple[Array, Array]],
-    loss: Loss | None,
-    ending: Any,
+    metrics: dict[str, Metric], seen: list[tuple[Array, Array]], reading: Reading, company: Company
 ) -> dict[str, float]:
-    """The metrics of pairs of targets and outputs."""
-    if not metrics:
-        return {}
-    y, outputs = seen[0] if len(seen) == 1 else map(np.concatenate, zip(*seen))
-    return measure(
-        metrics,
-        y,
-        outputs,
-        Reading.of(loss, ending),
-        partial(from_batch_first, layout=network.layout),
-    )
+    """The metrics of all processes' pairs of targets and outputs."""
+    pairs = [pair for own in company.gather(seen) for pair in own]
+    y, outputs = pairs[0] if len(pairs) == 1 else map(np.concatenate, zip(*pairs))
+    return measure(metrics, y, outputs, reading)

@@ -1,7 +1,7 @@
 """How far a network's training has come, and snapshots of it."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from canter.compiled.graphs import Objective
@@ -14,6 +14,7 @@ from canter.training.history import History
 
 if TYPE_CHECKING:
     from canter.network import Network
+    from canter.training.options import Call
 
 
 @dataclass
@@ -39,6 +40,9 @@ class Standing:
     @classmethod
     def new(cls, seed: int | None) -> "Standing":
         return cls((int.from_bytes(os.urandom(8)) if seed is None else seed) % (1 << 63))
+
+    def start_epoch(self) -> None:
+        self.epoch, self.place, self.partial = self.epoch + 1, 0, 0.0
 
     def objective_for(self, loss: Any) -> Objective:
         if isinstance(loss, Objective):
@@ -75,13 +79,13 @@ class Snapshot:
     def of(
         cls, network: "Network", optimizer: Optimizer | None, own: list[Parameter]
     ) -> "Snapshot":
-        """With the arrays themselves, for these parameters and what the optimizer keeps for them."""
+        """With the arrays themselves, for these parameters and the optimizer's state of them."""
         memory = optimizer.memory if optimizer else {}
         if optimizer:
             optimizer.settle()
         kept = [*own, *(state for p in own if p in memory for state in memory[p].arrays.values())]
         return cls(
-            replace(network.standing),
+            Standing(**vars(network.standing)),
             {parameter: parameter.array for parameter in kept},
             {parameter for parameter in own if parameter.pristine},
             optimizer.steps if optimizer else 0,
@@ -89,11 +93,13 @@ class Snapshot:
         )
 
     @classmethod
-    def take(cls, network: "Network", optimizer: Optimizer) -> "Snapshot":
-        now = cls.of(network, optimizer, list(network.state(trainable=True).values()))
-        return replace(
-            now, arrays={parameter: array.copy() for parameter, array in now.arrays.items()}
-        )
+    def take(cls, call: "Call") -> "Snapshot":
+        """With copies. Frozen layers are left out, unless a callback might thaw them."""
+        network = call.network
+        own = network.programs().parameters(network, trainable=not call.calls_back)
+        now = cls.of(network, call.optimizer, own)
+        now.arrays = {parameter: array.copy() for parameter, array in now.arrays.items()}
+        return now
 
     def restore(self, network: "Network", optimizer: Optimizer | None) -> None:
         vars(network.standing).update(vars(self.standing))
@@ -101,7 +107,20 @@ class Snapshot:
             parameter.assign(values)
             parameter.pristine = parameter in self.pristine
         if optimizer:
-            optimizer.rewind(self.optimizer_steps, self.missed)
+            later = self._forget_later_parameters(network, optimizer)
+            optimizer.rewind(self.optimizer_steps, self.missed | later)
+
+    def _forget_later_parameters(
+        self, network: "Network", optimizer: Optimizer
+    ) -> dict[Parameter, int]:
+        """Reset the state of those that the optimizer had not met yet. Gives their missed steps."""
+        later = {}
+        for key, parameter in network.state().items():
+            if parameter in optimizer.memory and parameter not in self.missed:
+                later[parameter] = self.optimizer_steps
+                for name, state in optimizer.memory[parameter].arrays.items():
+                    state.array[...] = optimizer.initial_state(name, key)
+        return later
 
 
 @dataclass

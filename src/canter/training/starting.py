@@ -1,9 +1,10 @@
 """What the first `fit` takes from the data: Standardize's statistics, and the last layer's bias."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from canter.compiled.graphs import traced
 from canter.compiled.passes import Pass, forward_size
 from canter.compiled.programs import remembered
 from canter.functions.activator import Activation
-from canter.functions.loss import Loss
 from canter.graph.trace import Graph
 from canter.layers.base import Layer
 from canter.layers.containers import Chain, Concat, Residual
@@ -21,11 +21,11 @@ from canter.layers.normalization import Standardize
 from canter.layers.shapes import Dropout
 from canter.memory import Array
 from canter.parameter import Parameter
+from canter.training.company import Company
+from canter.training.sources import Source
 
 if TYPE_CHECKING:
     from canter.network import Network
-
-Parts = Callable[[], Iterable[Data]]
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,17 @@ class Moments:
             )
 
 
-def fit_standardizers(network: "Network", parts: Parts, undo: ExitStack) -> None:
+def _joined(pieces: Iterable[Moments], company: Company) -> Moments:
+    return reduce(add, company.gather(reduce(add, pieces)))
+
+
+def fit_standardizers(source: Source, undo: ExitStack) -> None:
     """Fill in each Standardize layer's missing statistics, from what reaches it."""
-    while any(
-        isinstance(layer, Standardize) and (layer.mean is None or layer.std is None)
-        for _, layer in network.walk()
-    ):
+    network = source.network
+    while _lacks_statistics(network):
         found: list[Any] = []
-        moments = reduce(Moments.__add__, map(Moments.of, _unfitted_inputs(network, parts, found)))
+        inputs = _unfitted_inputs(network, source.parts(), found)
+        moments = _joined(map(Moments.of, inputs), source.call.company)
         layer = found[0]
         undo.callback(_set_statistics, layer, layer.mean, layer.std)
         std = np.where(moments.low < moments.high, np.sqrt(moments.squares / moments.weight), 1)
@@ -81,11 +84,21 @@ def fit_standardizers(network: "Network", parts: Parts, undo: ExitStack) -> None
         )
 
 
+def _lacks_statistics(network: "Network") -> bool:
+    def look() -> bool:
+        scalers = (layer for _, layer in network.walk() if isinstance(layer, Standardize))
+        return any(layer.mean is None or layer.std is None for layer in scalers)
+
+    return remembered(network.programs().shortcuts, "lacks statistics", look, 512)
+
+
 def _set_statistics(layer: Standardize, mean: Any, std: Any) -> None:
     layer.mean, layer.std = mean, std
 
 
-def _unfitted_inputs(network: "Network", parts: Parts, found: list[Any]) -> Iterator[Array]:
+def _unfitted_inputs(
+    network: "Network", parts: Iterable[Data], found: list[Any]
+) -> Iterator[Array]:
     """In float64, the inputs of the first layer that lacks statistics, which is put in `found`."""
     passes: dict[Any, Pass] = {}
 
@@ -100,7 +113,7 @@ def _unfitted_inputs(network: "Network", parts: Parts, found: list[Any]) -> Iter
             Graph(np.dtype(np.float64), node), Data(data.x), forward_size(len(data))
         )
 
-    for data in parts():
+    for data in parts:
         compiled = remembered(passes, (data.key(), forward_size(len(data))), make)
         for rows in data.blocks(data.x):
             numbers = np.arange(*rows.indices(len(data))) if isinstance(rows, slice) else rows
@@ -109,17 +122,20 @@ def _unfitted_inputs(network: "Network", parts: Parts, found: list[Any]) -> Iter
             yield values
 
 
-def start_bias(network: "Network", parts: Parts, loss: Loss, ending: Activation | None) -> None:
+def start_bias(source: Source, ending: Activation | None) -> None:
+    network, loss = source.network, source.call.objective.loss
+    if not any(each.pristine for each in network.programs().parameters(network, trainable=True)):
+        return
     bias, activation = _last_bias(network), loss.link if loss.reads_logits else ending
     if not (bias and bias.pristine and activation and activation.starts_bias) or bias.array.any():
         return
-    blocks = (
-        (d.y[r], None if d.weights is None else d.weights[r])
-        for d in parts()
-        if d.y is not None
-        for r in d.blocks(d.y)
+    pieces = (
+        Moments.of(data.y[rows], None if data.weights is None else data.weights[rows])
+        for data in source.parts()
+        if data.y is not None
+        for rows in data.blocks(data.y)
     )
-    moments = reduce(Moments.__add__, (Moments.of(*block) for block in blocks))
+    moments = _joined(pieces, source.call.company)
     if moments.mean.shape == bias.shape:
         with np.errstate(over="ignore"):  # targets too large for the network are reported later
             bias.assign(

@@ -1,0 +1,199 @@
+"""Training on the ranks of an MPI communicator."""
+
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from canter.codegen import target
+from canter.compiled.data import DataError
+from canter.extras import require
+from canter.files.errors import ModelFileError
+from canter.files.state import decode_state, encode_state
+from canter.layers.normalization import Standardize
+from canter.memory import Array
+from canter.network import Network
+from canter.runtime import cores
+from canter.training.company import ALONE, Company
+from canter.training.standing import Snapshot
+
+MPI = require("mpi4py.MPI", "mpi")
+
+T = TypeVar("T")
+
+_SECONDS_TO_BE_HEARD = 10.0
+"""A rank that has failed waits this long to tell the others, and then ends the job."""
+_PASSED_ON = (DataError, ModelFileError, ValueError, TypeError, OSError, KeyboardInterrupt)
+"""Other errors reach the other ranks as `RuntimeError`."""
+
+
+def company(comm: Any) -> Company:
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"comm must be a communicator such as MPI.COMM_WORLD, but is {comm!r}.")
+    return Ranks(comm) if comm.size > 1 else ALONE
+
+
+class Ranks(Company):
+    """Each exchange has room for an error, so a rank that fails can answer whichever comes next."""
+
+    def __init__(self, comm: Any) -> None:
+        self.rank, self.size, self.join = comm.rank, comm.size, self._join
+        self._given, self._exits = comm, ExitStack()
+        self._signals: list[Callable[[], Any]] = []
+        self._all_know = False
+
+    def __enter__(self) -> Self:
+        _end_job_on_uncaught_error()
+        with ExitStack() as exits:
+            exits.enter_context(_deferring_signals(self._signals))
+            # Separate channels, so that neither the user's messages nor sums are mistaken for talk.
+            self._talk, self._sums = self._given.Dup(), self._given.Dup()
+            exits.callback(self._talk.Free)
+            exits.callback(self._sums.Free)
+            exits.callback(cores.set_threads, cores.cap)
+            cores.set_threads(min(cores.cap, self._share_of_cores()))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        with self._exits:
+            if error is None:
+                self._exchange(None)
+            elif not self._all_know:
+                self._tell(error)
+
+    def _share_of_cores(self) -> int:
+        affinity = getattr(os, "sched_getaffinity", None)
+        host, own = (
+            MPI.Get_processor_name(),
+            affinity(0) if affinity else range(os.cpu_count() or 1),
+        )
+        places = self._talk.allgather((host, set(own)))
+        sharing = sum(name == host and not cpus.isdisjoint(own) for name, cpus in places)
+        # That variable is meant for each process, and a container's quota for all of them.
+        usable = len(own) if "OMP_NUM_THREADS" in os.environ else cores.available()
+        return max(usable // int(sharing), 1)
+
+    def gather(self, value: T) -> list[T]:
+        while self._signals:
+            self._signals.pop(0)()
+        return self._exchange(value)
+
+    def _exchange(self, value: T) -> list[T]:
+        answers = self._talk.allgather((None, value))
+        for rank, (kind, message) in enumerate(answers):
+            if kind:
+                self._all_know = True
+                raise kind(f"On rank {rank}: {message}")
+        return [answer for _, answer in answers]
+
+    def _tell(self, error: BaseException) -> None:
+        kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), None)
+        message = str(error) if kind else f"{type(error).__name__}: {error}"
+        alarm = threading.Timer(_SECONDS_TO_BE_HEARD, self._abort, [error])
+        alarm.start()
+        try:
+            self._talk.allgather((kind or RuntimeError, message))
+        finally:
+            alarm.cancel()
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        traceback.print_exception(error)
+        sys.stderr.flush()
+        self._given.Abort(1)
+        raise error
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        value = None if self.rank else make()
+        self.gather(None)
+        shared: T = self._talk.bcast(value)
+        return shared
+
+    def agree(self, facts: Callable[[], Mapping[str, Any]]) -> None:
+        first, *others = self.gather({name: _portable(fact) for name, fact in facts().items()})
+        for rank, other in enumerate(others, 1):
+            for name in (name for name in first if other[name] != first[name]):
+                raise ValueError(
+                    f"All ranks must have the same {name}, but rank 0 has {first[name]} "
+                    f"and rank {rank} has {other[name]}."
+                )
+
+    def share_state(self, network: Network) -> None:
+        layers = [layer for _, layer in network.walk()]
+        self.agree(
+            lambda: {
+                "network": (network, network.dtype, [layer.trainable for layer in layers]),
+                "instruction set": target.current(),
+            }
+        )
+        scalers = [layer for layer in layers if isinstance(layer, Standardize)]
+        state, statistics = self.from_first(
+            lambda: (_encoded(network), [(layer.mean, layer.std) for layer in scalers])
+        )
+        if self.rank:
+            decode_state(*state, network, "").restore(network, network.optimizer)
+            for layer, (mean, std) in zip(scalers, statistics):
+                if not (np.array_equal(layer.mean, mean) and np.array_equal(layer.std, std)):
+                    layer.mean, layer.std = mean, std
+
+    def _join(self, arrays: list[Array], bad: bool) -> bool:
+        """Bad data spoils the sums, the loss among them, so every rank stops at the same check."""
+        try:
+            for array in arrays:
+                if bad:
+                    array.fill(np.nan)
+                self._sums.Allreduce(MPI.IN_PLACE, array)
+        except BaseException as error:  # the others are inside a step, and cannot be told
+            self._abort(error)
+        return bad
+
+
+def _encoded(network: Network) -> tuple[Any, dict[str, Array]]:
+    now = Snapshot.of(network, network.optimizer, list(network.state().values()))
+    return encode_state(now, network, "")
+
+
+def _portable(fact: Any) -> str:
+    """Without the addresses of functions, which differ between processes."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", fact if isinstance(fact, str) else repr(fact))
+
+
+@contextmanager
+def _deferring_signals(waiting: list[Callable[[], Any]]) -> Iterator[None]:
+    """A handler that raised inside a step would leave the other ranks in the middle of a sum."""
+
+    def defer(number: int, frame: Any) -> None:
+        waiting.append(lambda: handlers[number](number, frame))
+
+    in_charge = threading.current_thread() is threading.main_thread()
+    found = {number: signal.getsignal(number) for number in signal.Signals} if in_charge else {}
+    handlers: dict[int, Any] = {n: handler for n, handler in found.items() if callable(handler)}
+    for number in handlers:
+        signal.signal(number, defer)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        while waiting:
+            waiting.pop(0)()
+
+
+@cache
+def _end_job_on_uncaught_error() -> None:
+    """Python would otherwise wait at its exit for ranks that are waiting for this one."""
+    report = sys.excepthook
+
+    def report_and_abort(kind: Any, error: BaseException, trace: Any) -> None:
+        report(kind, error, trace)
+        require("mpi4py.run", "mpi").set_abort_status(1)
+
+    sys.excepthook = report_and_abort
