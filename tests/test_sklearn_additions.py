@@ -228,6 +228,12 @@ def test_a_row_that_overflows_float32_gets_an_error_and_no_class():
         model.predict(X[:2] * [[1], [1e300]])
 
 
+def test_columns_that_are_named_by_numbers_cannot_be_mixed_up_either():
+    model = regressor(max_iter=1).fit(pd.DataFrame(X), NUMBERS)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(pd.DataFrame(X)[[1, 0, 2]])
+
+
 def test_a_negative_count_is_named_as_the_user_gave_it():
     y = np.where(np.arange(96) == 70, -3, 50)
     with pytest.raises(ValueError, match=r"-3.0 in row 70, but poisson"):

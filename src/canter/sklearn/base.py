@@ -41,6 +41,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     validation_fraction: float
     network_: Network
     n_features_in_: int
+    _columns: list[str] | None
     _head: Head
 
     def fit(
@@ -124,8 +125,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _adopt(self, network: Network) -> None:
         """Publish the network, which then knows a frame's columns by name too."""
-        names = getattr(self, "feature_names_in_", None)
-        network.standing.columns = None if names is None else list(names)
+        network.standing.columns = self._columns
         self.network_ = network
 
     def _outputs(self, X: Any) -> Array:

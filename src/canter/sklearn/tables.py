@@ -13,18 +13,30 @@ from canter.memory import Array
 _RECIPE = 'in a pipeline: see "Text and missing cells" in canter\'s docs/scikit-learn.md.'
 
 
-def validated(estimator: Any, X: Any, y: Any = "no_validation", **options: Any) -> Any:
+def validated(
+    estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool, **options: Any
+) -> Any:
     """What scikit-learn's `validate_data` gives, with sparse matrices stored by rows."""
     if np.ma.isMaskedArray(y) and np.ma.is_masked(y):
         raise ValueError("y has masked values. Drop those rows.")
-    X = _without_hidden_gaps(X)
+    X, names = _without_hidden_gaps(X), column_names(X)
     try:
-        return validate_data(estimator, X, y, accept_sparse="csr", **options)
+        checked = validate_data(estimator, X, y, reset=reset, accept_sparse="csr", **options)
     except (ValueError, TypeError) as error:
         complaint = next(_complaints(X), None)
         if complaint is None or "feature names" in str(error):  # the wrong columns come first
             raise
         raise ValueError(complaint) from error
+    if reset:
+        estimator._columns = names
+    _check_order(names, estimator._columns)
+    return checked
+
+
+def _check_order(names: list[str] | None, first: list[str] | None) -> None:
+    """scikit-learn overlooks names that are numbers, and frames that are newer than itself."""
+    if names and first and names != first and sorted(names) == sorted(first):
+        raise ValueError(f"X has the columns {names}, but needs the same order as in fit: {first}.")
 
 
 def _without_hidden_gaps(X: Any) -> Any:
