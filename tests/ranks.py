@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from mpi4py import MPI
 from trainees import batches, bits, classes, cut_native_calls, line, plain, stateful
 
 import canter as ct
+from canter.codegen import target
+from canter.interop import mpi
 from canter.runtime import cores
 from canter.training import checkpoints, divergence, progress
 
@@ -70,6 +73,28 @@ def equal_one_process(folder):
         return net, net.fit(x, y, **options)
 
     match(*regress(RANK, X, Y, comm=COMM), *regress(0, *joined(SHARDS)))
+
+
+def large_batches_on_threads(folder):
+    """Batches pass in chunks, with every access checked, and a rank runs out of rows early."""
+    patch, random = pytest.MonkeyPatch(), np.random.default_rng(0)
+    patch.setattr(cores, "insist", True)
+    patch.setattr(mpi.Ranks, "_share_of_cores", lambda _: 1 + 2 * RANK)
+    ct.set_threads(3)
+    x, y = random.standard_normal((4500, 1, 6, 6)), random.integers(3, size=4500)
+    mine = slice(1500, None) if RANK else slice(1500)
+
+    def fit(normalizing, *data, **options):
+        norm = [ct.BatchNorm(4)] * normalizing
+        head = ct.MaxPool((2, 2)), ct.Flatten(), ct.Dropout(0.2), ct.Dense(16, 3)
+        net = ct.Network(ct.Conv((3, 3), 1, 4, ct.tanh), *norm, *head, seed=0, dtype=np.float64)
+        options |= {"optimizer": ct.Descent(), "batch_size": 2000, "shuffle": False}
+        return net, net.fit(*data, **OPTIONS | options)
+
+    with target.using(replace(target.current(), checked=True)):
+        for normalizing in (False, True):
+            alone = fit(normalizing, batches(x, y, 3500))
+            match(*fit(normalizing, x[mine], y[mine], comm=COMM), *alone)
 
 
 def go_on_and_decide_together(folder):

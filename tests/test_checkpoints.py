@@ -108,6 +108,16 @@ def test_what_callbacks_have_changed_is_kept(path):
     assert train(stateful(), path, callbacks=[change]) == expected
 
 
+def test_a_starting_velocity_is_no_obstacle(path):
+    def optimizer():
+        velocity = {key: array * 0.01 for key, array in plain().parameters().items()}
+        return ct.Momentum(velocity=velocity)
+
+    train(plain(), path, optimizer=optimizer(), epochs=2)
+    expected = train(plain(), None, optimizer=optimizer())
+    assert train(plain(), path, optimizer=optimizer()) == expected
+
+
 def test_statistics_and_inferred_sizes_survive(path):
     def new(seed):
         return ct.Network(ct.Dense(None, 8), ct.Standardize(), ct.Dense(8, 3), seed=seed)

@@ -5,7 +5,7 @@ import copy
 import io
 import threading
 import tracemalloc
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
 
 import numpy as np
 import pytest
@@ -320,7 +320,7 @@ def test_batches_may_reuse_their_arrays():
     class Refilling:
         def __iter__(self):
             x, y = np.empty_like(X[:16]), np.empty_like(Y[:16])
-            for x[:], y[:] in batches(X[:96], Y[:96], 16):  # noqa: B020
+            for x[:], y[:] in batches(X[:96], Y[:96], 16):
                 yield x, y
 
     def history(items):
@@ -497,6 +497,20 @@ def test_bars_are_for_terminals_only(capsys):
     assert f"val_loss {fit()['val_loss'][-1]:.4g}" in last
     assert shown(io.StringIO(), loop) == shown(io.StringIO(), fit) == ""
     assert shown(Terminal(), lambda: fit(progress=False)) == capsys.readouterr().out == ""
+
+
+def test_a_narrow_bar_leaves_out_whole_scores():
+    scores = {"loss": 0.5, "accuracy": 0.75, "val_loss": 1.5, "val_accuracy": 0.25}
+    assert progress._fitting(scores, 50) == "loss 0.5, val_loss 1.5, val_accuracy 0.25"
+    assert progress._fitting(scores, -3) == ""
+
+
+def test_what_a_callback_prints_gets_its_own_line():
+    stream = Terminal()
+    with redirect_stdout(stream):
+        callbacks = [lambda *_: print("hello")]
+        text = shown(stream, lambda: plain().fit(X, Y, epochs=3, callbacks=callbacks, **CLASSIFY))
+    assert [line.split("\r")[-1] for line in text.split("\n")[:3]] == ["hello"] * 3
 
 
 @pytest.mark.parametrize("data", [[X, Y], [batches(X, Y, 16)]], ids=["arrays", "batches"])

@@ -55,6 +55,10 @@ def test_ranks_train_as_one_process_does_on_the_joined_batches(run, ranks):
     assert finished(run(ranks, "equal_one_process")) == ranks
 
 
+def test_ranks_may_differ_in_their_threads(run):
+    assert finished(run(2, "large_batches_on_threads")) == 2
+
+
 def test_ranks_decide_together_and_raise_together(run):
     assert finished(run(2, "go_on_and_decide_together", "raise_together")) == 2
 

@@ -23,7 +23,7 @@ from canter.graph.backward import backward
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import TARGET, Graph, Trace
 from canter.layers.base import Layer
-from canter.memory import Shape, allocate
+from canter.memory import Array, Shape, allocate
 from canter.optimizers.base import Optimizer
 from canter.parameter import Parameter
 
@@ -44,7 +44,10 @@ class Programs:
     def __init__(self, dtype: np.dtype[Any], layout: str) -> None:
         self.dtype, self.layout = dtype, layout
         self.shortcuts: dict[Hashable, Any] = {}
+        self.spare: dict[Parameter, Array] = {}
+        """Memory for a copy of the state. Fresh pages would cost more than the copying does."""
         self._passes: dict[Hashable, Pass] = {}
+        self._shapes: dict[Shape, Shape] = {}
         self._parameters: dict[bool, list[Parameter]] = {}
         self._trainers: WeakKeyDictionary[Optimizer, dict[Hashable, Trainer]] = WeakKeyDictionary()
 
@@ -58,8 +61,11 @@ class Programs:
         )
 
     def output_shape(self, network: Layer, shape: Shape) -> Shape:
-        with traced(network, shape, self.trace(unfitted=[])) as (_, output):
-            return output.shape
+        def make() -> Shape:
+            with traced(network, shape, self.trace(unfitted=[])) as (_, output):
+                return output.shape
+
+        return remembered(self._shapes, shape, make)
 
     def forward(
         self, network: Layer, data: Data, random: bool = False, bfloat16: bool = False

@@ -131,10 +131,11 @@ class Ranks(Company):
         self.agree(
             lambda: {
                 "network": (network, network.dtype, [layer.trainable for layer in layers]),
+                "sample shape": network.standing.sample_shape,
                 "instruction set": target.current(),
             }
         )
-        scalers = [layer for layer in layers if isinstance(layer, Standardize)]
+        scalers: list[Any] = [layer for layer in layers if isinstance(layer, Standardize)]
         state, statistics = self.from_first(
             lambda: (_encoded(network), [(layer.mean, layer.std) for layer in scalers])
         )

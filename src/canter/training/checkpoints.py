@@ -75,7 +75,7 @@ class Checkpoint:
                 raise self._refusal(f"is the checkpoint of a run with other {', '.join(differing)}")
             self._signature = first
             self._take_settings(network, optimizer)
-            return self._restore(record, tensors)
+            return self._restore(record, tensors, decoder)
 
     def _take_settings(self, network: Layer, optimizer: Any) -> None:
         """What callbacks have changed, and the statistics that the run has taken from its data."""
@@ -93,9 +93,12 @@ class Checkpoint:
             if isinstance(value, float | tuple | Schedule) or name == "clip_norm":
                 setattr(self.call.optimizer, name, value)
 
-    def _restore(self, record: Any, tensors: dict[str, Array]) -> Run:
+    def _restore(self, record: Any, tensors: dict[str, Array], decoder: Decoder) -> Run:
         run, network = record["run"], self.network
-        history = History(Decoder([], {}).value(run["history"]))
+        history = History(
+            (name, tensors[f"history/{n}"].tolist() if kept is None else decoder.value(kept))
+            for n, (name, kept) in enumerate(run["history"])
+        )
         history.best_epoch = run["best_epoch"]
         best = run["best"] and decode_state(run["best"], tensors, network, "best/")
         state, prefix = (run["last"], "last/") if run["last"] else (record["state"], "")
@@ -110,10 +113,12 @@ class Checkpoint:
         """`last` is where training stood, if the network has since gone back to its best state."""
         if self.call.company.rank:
             return
-        start, (record, tensors) = perf_counter(), models.describe(self.network)
+        start, encoder = perf_counter(), Encoder()
+        history, columns = _encode_history(run.history, encoder)
+        record, tensors = models.describe(self.network, encoder)
         record["run"] = {
             "signature": self._signature,
-            "history": Encoder().value({k: _numbers(v) for k, v in run.history.items()}),
+            "history": history,
             "best_epoch": run.history.best_epoch,
             "stopped": run.stopped,
             "first_epoch": run.first_epoch,
@@ -123,7 +128,7 @@ class Checkpoint:
             if snapshot:
                 record["run"][name], kept = encode_state(snapshot, self.network, f"{name}/")
                 tensors |= kept
-        container.write(self.path, record, tensors)
+        container.write(self.path, record, tensors | columns)
         self._written = perf_counter()
         self._cost = self._written - start
 
@@ -133,9 +138,14 @@ class Checkpoint:
             self.path.unlink(missing_ok=True)
 
 
-def _numbers(values: Any) -> list[Any]:
-    """Callbacks may have put anything in the history."""
-    return [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
+def _encode_history(history: History, encoder: Encoder) -> Saved:
+    """Scores go in tensors, as there may be millions. Callbacks may have added anything else."""
+    record, tensors = [], {}
+    for number, (name, values) in enumerate(history.items()):
+        if plain := isinstance(values, list) and set(map(type, values)) <= {float}:
+            tensors[f"history/{number}"] = np.array(values, np.float64)
+        record.append([name, None if plain else encoder.value(values, f"history[{name!r}]")])
+    return record, tensors
 
 
 def _signature(source: Source, validation: Iterable[Data] | None) -> dict[str, Any]:

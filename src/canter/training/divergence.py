@@ -32,7 +32,7 @@ class Diverged(Exception):
 
 
 def advice(optimizer: Optimizer) -> str:
-    rate = float(rates(optimizer.lr, np.array(optimizer.steps)))
+    rate = float(rates(optimizer.settings()["lr"], np.array(optimizer.steps)))
     return f"The learning rate was {rate:g}: try a smaller one, scale the data, or set clip_norm."
 
 
@@ -67,12 +67,16 @@ class Watch:
         loss, first = self._loss / self._rows, self._source.first_loss or 0.0
         lowest = min(self._lowest, first + 9 * abs(first))  # one batch's loss may be far too low
         if loss <= lowest + _SETBACK * abs(lowest):
-            self._good = self._candidate
+            self._good, self._candidate = self._candidate, self._good
+        if self._candidate is not self._good and epochs:  # till then, the start may be needed
+            self._candidate.release(self._call.network)
         self._lowest, self._loss, self._rows = min(lowest, loss), 0.0, 0
-        self._candidate = self._good  # so that a discarded one is freed first
         self._candidate = Snapshot.take(self._call)
         self._due = now + max(_SNAPSHOT_SECONDS, (perf_counter() - now) / _SNAPSHOT_SHARE)
         self._due_epoch = max(self._due_epoch, epochs * _SNAPSHOT_GROWTH)
+
+    def close(self) -> None:
+        self._good.release(self._call.network)
 
     def check_weights(self, epoch: int) -> None:
         """The last step's update has no later loss to give it away."""

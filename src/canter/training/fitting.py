@@ -128,6 +128,7 @@ class _Loop:
         finally:
             progress.close()
         self._commit()
+        self.watch.close()
         return state.history
 
     def _train(self, progress: Progress) -> None:
@@ -138,7 +139,7 @@ class _Loop:
             stretch = source.advance(epochs - len(losses))
             watch.observe(stretch, len(losses))
             if ended := stretch.epoch_losses:
-                self._end_epochs(ended)
+                self._end_epochs(ended, progress)
             if progress.shown:
                 progress.show(standing.place, source.steps, stretch.loss, stretch.rows)
             if checkpoint and (ended or source.resumable) and checkpoint.is_due(bool(ended)):
@@ -151,7 +152,7 @@ class _Loop:
             checkpoint.write(state, last)
         progress.finish()
 
-    def _end_epochs(self, losses: list[float]) -> None:
+    def _end_epochs(self, losses: list[float], progress: Progress) -> None:
         """There is only one, unless nothing is to be done between epochs."""
         state, history = self.state, self.state.history
         if self.options.scores_epochs:
@@ -162,11 +163,17 @@ class _Loop:
         if self.options.patience is not None:
             self._keep_best(self.options.patience)
         if self.call.calls_back:
-            stop = False
-            for callback in self.options.callbacks:
-                answer = callback(self.network, history)
-                stop = stop or answer is True or answer is np.True_
+            with progress.making_way():
+                stop = self._call_back()
             state.stopped |= any(self.company.gather(stop))
+
+    def _call_back(self) -> bool:
+        """Tells whether a callback asks to stop."""
+        stop = False
+        for callback in self.options.callbacks:
+            answer = callback(self.network, self.state.history)
+            stop = stop or answer is True or answer is np.True_
+        return stop
 
     def _scores(self) -> Mapping[str, float]:
         network, metrics, loss = self.network, self.options.metrics, self.objective.loss

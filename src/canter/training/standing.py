@@ -95,11 +95,20 @@ class Snapshot:
     @classmethod
     def take(cls, call: "Call") -> "Snapshot":
         """With copies. Frozen layers are left out, unless a callback might thaw them."""
-        network = call.network
-        own = network.programs().parameters(network, trainable=not call.calls_back)
-        now = cls.of(network, call.optimizer, own)
-        now.arrays = {parameter: array.copy() for parameter, array in now.arrays.items()}
+        network, programs = call.network, call.network.programs()
+        now = cls.of(network, call.optimizer, programs.parameters(network, not call.calls_back))
+        for parameter, array in now.arrays.items():
+            copy = programs.spare.pop(parameter, None)
+            if copy is None or copy.dtype != array.dtype:
+                copy = array.copy()
+            else:
+                copy[...] = array
+            now.arrays[parameter] = copy
         return now
+
+    def release(self, network: "Network") -> None:
+        """Leave the memory to the next snapshot. This one is of no more use."""
+        network.programs().spare, self.arrays = self.arrays, {}
 
     def restore(self, network: "Network", optimizer: Optimizer | None) -> None:
         vars(network.standing).update(vars(self.standing))

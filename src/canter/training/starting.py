@@ -89,7 +89,7 @@ def _lacks_statistics(network: "Network") -> bool:
         scalers = (layer for _, layer in network.walk() if isinstance(layer, Standardize))
         return any(layer.mean is None or layer.std is None for layer in scalers)
 
-    return remembered(network.programs().shortcuts, "lacks statistics", look, 512)
+    return bool(remembered(network.programs().shortcuts, "lacks statistics", look, 512))
 
 
 def _set_statistics(layer: Standardize, mean: Any, std: Any) -> None:

@@ -32,7 +32,7 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
     standing, programs = network.standing, network.programs()
     plain = type(x) is np.ndarray is type(y)
     key = plain and (x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype)
-    known = programs.shortcuts.get(key)
+    known: _Plan | None = programs.shortcuts.get(key)
     if (
         known
         and known.optimizer is (optimizer or standing.optimizer)
