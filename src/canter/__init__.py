@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from canter import schedules
+from canter.files.errors import ModelFileError
 from canter.formula.tracing import TraceError
 from canter.functions.activator import Activator, activator
 from canter.functions.activators import ACTIVATORS as activators
@@ -80,8 +81,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Activator", "AdaGrad", "Adam", "AdamW", "BatchNorm", "Columns", "Concat", "Conv", "Dense",
     "Descent", "DivergenceError", "Dropout", "Embedding", "Flatten", "GlobalMeanPool",
-    "History", "KeepSize", "Layer", "LayerNorm", "Loss", "MaxPool", "MeanPool", "Momentum",
-    "NetWork", "Network", "Optimizer", "Parameter", "RMSProp", "Reshape", "Residual",
+    "History", "KeepSize", "Layer", "LayerNorm", "Loss", "MaxPool", "MeanPool", "ModelFileError",
+    "Momentum", "NetWork", "Network", "Optimizer", "Parameter", "RMSProp", "Reshape", "Residual",
     "ShapeError", "Standardize", "Tensor", "TraceError", "Window", "activator", "activators",
     "binary_cross_entropy", "celu", "cross_entropy", "dsu", "elu", "elu_activator", "epochs",
     "erf", "exp", "exp_activator", "from_torch", "gaussian", "gcu", "gelu", "get_threads",

@@ -1,5 +1,6 @@
 """Users' data as arrays that kernels can read, with no copy wherever that is possible."""
 
+import reprlib
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -30,44 +31,45 @@ def _unwrapped(data: Any, name: str) -> Array:
         raise TypeError(f"{name} is None, but must be an array of numbers.")
     if hasattr(data, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or use canter.sklearn.")
-    if hasattr(data, "mask") and np.ma.is_masked(data):
+    if isinstance(data, list | tuple) and any(map(_is_masked, data)):
+        data = np.ma.array(data)  # np.asarray would drop the rows' masks
+    if _is_masked(data):
         place = describe_cell(np.argwhere(np.ma.getmaskarray(data))[0])
         raise ValueError(f"{name} has masked values, the first at {place}. Fill or drop them.")
     try:
         return np.asarray(data)
     except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
         raise ValueError(f"{name} is ragged: its rows must all have the same length.") from error
+
+
+def _is_masked(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and hasattr(data, "mask") and bool(np.ma.is_masked(data))
 
 
 def _from_objects(array: Array, name: str) -> Array:
     """Frames with mixed or nullable columns arrive as Python objects."""
-    strange = [
-        kind
-        for kind in set(map(type, array.flat))
-        if not hasattr(kind, "__float__")
-        or issubclass(kind, np.flexible | np.complexfloating | np.ndarray)
-    ]
-    if strange:
+    if strange := [kind for kind in set(map(type, array.flat)) if not _is_real(kind)]:
         place, cell = next(item for item in np.ndenumerate(array) if type(item[1]) in strange)
-        what = (
-            "text"
-            if isinstance(cell, str | bytes)
-            else "a ragged row"
-            if np.ndim(cell)
-            else "no real number"
-        )
+        what = "a ragged row" if isinstance(cell, list | tuple | np.ndarray) else "no real number"
         raise ValueError(
-            f"{name} holds {what} at {describe_cell(place)}: {cell!r}. Encode, fill or drop it."
+            f"{name} holds {'text' if isinstance(cell, str | bytes) else what} at "
+            f"{describe_cell(place)}: {reprlib.repr(cell)}. Encode, fill or drop it."
         )
     return array.astype(np.float64)
 
 
+def _is_real(kind: type) -> bool:
+    others = (np.flexible, np.complexfloating, np.datetime64, np.timedelta64, np.ndarray)
+    return hasattr(kind, "__float__") and not issubclass(kind, others)
+
+
 def describe_cell(place: Any) -> str:
     row, *rest = [int(index) for index in place] or [0]
-    within = (
-        "" if not rest else f", column {rest[0]}" if len(rest) == 1 else f", element {tuple(rest)}"
-    )
-    return f"row {row}{within}"
+    if len(rest) > 1:
+        return f"row {row}, element {tuple(rest)}"
+    return f"row {row}, column {rest[0]}" if rest else f"row {row}"
 
 
 def column_names(data: Any) -> list[str] | None:
@@ -77,16 +79,32 @@ def column_names(data: Any) -> list[str] | None:
 
 
 def with_columns(data: Any, expected: list[str] | None, name: str = "x") -> Array:
-    """`data` as an array. If it is a frame, its columns are put in the `expected` order."""
-    array, names = as_array(data, name), column_names(data)
-    if names is None or expected is None or names == expected:
+    """`data` as an array. A frame, or one row of it, is put in the `expected` order of columns."""
+    array = as_array(data, name)
+    if expected is None or array is data:
         return array
-    if sorted(names) != sorted(expected) or len(set(names)) < len(names):
+    names = column_names(data) or _row_labels(data, expected)
+    if names is None or names == expected:
+        return array
+    places = {column: place for place, column in enumerate(names)}
+    if len(places) < len(names) or sorted(names) != sorted(expected):
         raise ValueError(
-            f"{name} has the columns {names}, but the network was fitted on {expected}. "
-            "Rename them, or pass an array."
+            f"{name} has the columns {_listed(names)}, but the network was fitted on "
+            f"{_listed(expected)}. Rename them, or pass an array."
         )
-    return array[:, [names.index(column) for column in expected]]
+    return array[..., [places[column] for column in expected]]
+
+
+def _row_labels(data: Any, expected: list[str]) -> list[str] | None:
+    """A pandas Series is a row of a frame if it is labelled with several of its columns."""
+    if len(expected) < 2 or not hasattr(data, "iloc"):
+        return None
+    labels = [str(label) for label in data.index]
+    return None if set(expected).isdisjoint(labels) else labels
+
+
+def _listed(names: list[str]) -> str:
+    return str(names) if len(names) <= 20 else f"{names[:20]} and {len(names) - 20} more"
 
 
 def check_order(layout: str) -> None:
@@ -102,6 +120,7 @@ def to_batch_first(array: Array, layout: str) -> Array:
 
 
 def from_batch_first(array: Array, layout: str) -> Array:
+    """The reverse. Channels-last results are made contiguous, as image libraries expect."""
     if layout == "BHWC" and array.ndim > 2:
         return np.ascontiguousarray(np.moveaxis(array, 1, -1))
     return array.T if layout == "WHCB" else array

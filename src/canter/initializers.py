@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from canter.arrays import as_array
 from canter.memory import Array, Shape
 
 if TYPE_CHECKING:
@@ -16,10 +17,14 @@ _VARIANCES: dict[str, Callable[[int, int], float]] = {
 }
 
 
-def check_name(name: str) -> None:
-    if name.lower() not in _VARIANCES:
+def check(initial: Any) -> None:
+    if not isinstance(initial, str):
+        if not callable(initial):
+            as_array(initial, "The start of a parameter")
+    elif initial.lower() not in _VARIANCES:
         raise ValueError(
-            f'Weights start as "Xavier", "He", "normal", a function of the shape or an array, not {name!r}.'
+            'Weights start as "Xavier", "He", "normal", a function of the shape or an array, '
+            f"not {initial!r}."
         )
 
 

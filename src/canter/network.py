@@ -1,18 +1,20 @@
 """`Network`: the user's object. It checks what comes in, and hands the work on."""
 
+import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from canter import checks
-from canter.arrays import AxisOrder, check_order, from_batch_first
+from canter.arrays import AxisOrder, check_order
 from canter.compiled.data import Data
 from canter.compiled.programs import Programs, remembered
-from canter.graph.tensor import Tensor
+from canter.graph.tensor import ShapeError, Tensor
+from canter.graph.trace import active
 from canter.kernels.protocol import Job
 from canter.layers.base import Changes, Home, Layer
 from canter.layers.containers import Chain, as_layer
@@ -20,6 +22,7 @@ from canter.layers.shapes import Flatten
 from canter.memory import Array, Shape
 from canter.metrics import Metric
 from canter.optimizers.base import Optimizer
+from canter.parameter import Parameter
 from canter.training import derivatives, edge, scoring, stepping
 from canter.training.fitting import fit
 from canter.training.history import History
@@ -34,6 +37,12 @@ class Network(Chain):
 
     `layout` is the order of the caller's axes: "BCHW" (batch, channels, height, width),
     "BHWC" (channels last) or "WHCB" (all reversed).
+
+    >>> net = ct.Network(ct.Dense(10, 5, ct.relu), ct.Dense(5, 1), seed=0)
+    >>> net[0]
+    Dense(10 => 5, relu)
+    >>> net([[0.0] * 10] * 3).shape
+    (3, 1)
     """
 
     seed: int | None = None
@@ -75,18 +84,23 @@ class Network(Chain):
         self.dtype = np.dtype(self.dtype)
         if self.dtype not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, but is {self.dtype}.")
-        if any(inner is self for layer in self.layers for _, inner in layer.walk()):
-            raise ValueError("A network cannot contain itself.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "seed" and self._constructed:
+            raise AttributeError("A network's seed is given when it is made: Network(…, seed=0).")
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return super().__getstate__() | dict.fromkeys(["_lock", "_programs", "_seen"])
+            return super().__getstate__() | dict.fromkeys(["_lock", "_programs", "_seen", "_whole"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._lock, self._programs = threading.RLock(), Programs(self.dtype, self.layout)
         self._checked = -1
         self._seen: list[tuple[Layer, int]] | None = None
+        self._whole = self._standing
+        """Slices count their random calls with the whole network, so that no draw repeats."""
 
     def programs(self) -> Programs:
         """The compiled programs, emptied if any layer has changed since they were made."""
@@ -138,16 +152,22 @@ class Network(Chain):
     def __getitem__(self, index: int | slice) -> Any:
         """A layer, or for a slice a network that shares those layers and their weights."""
         if not isinstance(index, slice):
-            return self.layers[index]
+            return self.layers[self._place(index)]
         part = Network.borrowing(self.layers[index], self._standing.seed, self.dtype, self.layout)
-        part.standing.columns = (
-            self._standing.columns if part.layers[:1] == self.layers[:1] else None
-        )
+        part._whole = self._whole
+        if part.layers[:1] == self.layers[:1]:
+            part.standing.columns = self._standing.columns
+            part.standing.sample_shape = self._standing.sample_shape
         return part
+
+    def _place(self, index: int) -> int:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no layer {index}: the network has {len(self)}, from 0.")
+        return index
 
     def __setitem__(self, index: int, layer: Any) -> None:
         layers = list(self.layers)
-        layers[index] = as_layer(layer)
+        layers[self._place(index)] = as_layer(layer)
         self._replace(layers)
 
     def add_layer(self, *layers: Any) -> Self:
@@ -163,8 +183,13 @@ class Network(Chain):
     # Outputs
 
     def __call__(
-        self, x: Any, training: bool = False, *, layout: Any = None, precision: str | None = None
-    ) -> Any:  # type: ignore[override]
+        self,
+        x: Any,
+        training: bool | None = False,
+        *,
+        layout: Any = None,
+        precision: str | None = None,
+    ) -> Any:
         """The outputs for any number of rows. `training` switches the random layers on."""
         if type(x) is np.ndarray and self._checked == Changes.latest and not (training or layout):
             shortcut = self._programs.shortcuts.get((x.shape, x.strides, x.dtype, precision))
@@ -172,46 +197,58 @@ class Network(Chain):
                 return shortcut(x)
         if isinstance(x, Tensor):
             return self.apply(x)
-        if layout not in (None, self.layout):
-            return self._network(layout, self.dtype)(x, training)
+        check_order(layout := layout or self.layout)
         for place, layer in enumerate(self.layers[:-1], 1):
             if isinstance(layer, Flatten) and not layer.keep_batch:
-                first, rest = remembered(
-                    self.programs().shortcuts, "halves", lambda: (self[:place], self[place:])
-                )
-                return rest(first(x, training), training)
-        return self._forward(x, training, precision)
+                head, tail = self._halves(place)
+                merged = head(x, training, layout=layout, precision=precision)
+                return tail(merged, training, layout=layout, precision=precision)
+        return self._outputs(x, bool(training), layout, precision)
 
-    def _forward(self, x: Any, training: bool, precision: str | None) -> Array:
-        rows, single = edge.inputs(self, x)
+    def _halves(self, place: int) -> Any:
+        return remembered(self.programs().shortcuts, "halves", lambda: (self[:place], self[place:]))
+
+    def _outputs(self, x: Any, training: bool, layout: str, precision: str | None) -> Any:
+        rows, single = edge.inputs(self, x, layout)
         programs, data, words = self.programs(), Data(rows), {}
-        forward = programs.forward(
-            self, data, bool(training), wants_bfloat16(precision, self.dtype)
-        )
+        forward = programs.forward(self, data, training, wants_bfloat16(precision, self.dtype))
         if training:  # these draws count down, so they never meet or disturb those of training
-            self._standing.draws += 1
-            words = {Job.SEED: self._standing.seed, Job.STEP: -self._standing.draws}
-        out = forward.run(data, words)[0]
-        assert out is not None
+            self._whole.draws = draws = self._whole.draws + 1
+            words = {Job.SEED: self._standing.seed, Job.STEP: -draws}
+        out = cast(Array, forward.run(data, words)[0])
         if forward.notes["merges_batch"]:
             return out.reshape(-1)
-        out = from_batch_first(out, self.layout)
-        out = edge.without_batch(out, self.layout) if single else out
-        if (
-            type(x) is np.ndarray
-            and (x is rows or (single and rows.base is x))
-            and self.layout == "BCHW"
-            and len(rows)
-            and out.ndim
-            and not training
-        ):
+        result = edge.outputs(out, layout, single)
+        unconverted = type(x) is np.ndarray and x.ndim and x.size and x.dtype == rows.dtype
+        if unconverted and layout == self.layout == "BCHW" and result.ndim and not training:
             key = (x.shape, x.strides, x.dtype, precision)
-            remembered(programs.shortcuts, key, lambda: forward.shortcut(len(rows), out.shape), 512)
-        return out
+            remembered(
+                programs.shortcuts, key, lambda: forward.shortcut(len(rows), result.shape), 512
+            )
+        return result
 
     def predict(self, x: ArrayLike, *, precision: str | None = None) -> Array:
         """The same as calling the network."""
-        return self(x, precision=precision)  # type: ignore[no-any-return]
+        outputs: Array = self(x, precision=precision)
+        return outputs
+
+    def forward(self, x: Tensor) -> Any:
+        known = active().known
+        before = set(known)
+        try:
+            output = super().forward(x)
+        except ShapeError as error:
+            if self.layout != "BCHW":
+                error.args = (f'{error} (Shapes are channels first, not in "{self.layout}".)',)
+            raise
+        used = {item for item in known.keys() - before if isinstance(item, Parameter)}
+        if strays := used.difference(self.state().values()):
+            raise TypeError(
+                f"A layer uses weights of shape {strays.pop().shape} that it does not hold, so "
+                "they would be neither trained nor saved. Make inner layers in `build`, and keep "
+                "them in attributes whose names do not start with an underscore."
+            )
+        return output
 
     def evaluate(
         self,
@@ -256,16 +293,32 @@ class Network(Chain):
             return stepping.step(self, x, y, loss, optimizer)
 
     def fit(
-        self, x: Any, y: Any = None, *, loss: Any = None, optimizer: Optimizer | None = None, epochs: int = 10,
-        batch_size: int | None = 32, shuffle: bool = True, sample_weight: ArrayLike | None = None,
-        class_weight: dict[Any, float] | str | None = None, validation: Any = None, patience: int | None = None,
-        metrics: Iterable[Metric] = (), callbacks: Iterable[Callback] = (), checkpoint: Path | None = None,
-        init_bias: bool = True, precision: str | None = None, comm: Any = None, progress: bool = True,
-    ) -> History:  # fmt: skip
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        loss: Any = None,
+        optimizer: Optimizer | None = None,
+        epochs: int = 10,
+        batch_size: int | None = 32,
+        shuffle: bool = True,
+        sample_weight: ArrayLike | None = None,
+        class_weight: dict[Any, float] | str | None = None,
+        validation: Any = None,
+        patience: int | None = None,
+        metrics: Iterable[Metric] = (),
+        callbacks: Iterable[Callback] = (),
+        checkpoint: Path | None = None,
+        init_bias: bool = True,
+        precision: str | None = None,
+        comm: Any = None,
+        progress: bool = True,
+    ) -> History:
         """Train, going on from where the last call stopped. docs/training.md has each option."""
         options = Options(
-            epochs, batch_size, shuffle, sample_weight, class_weight, validation, patience, metrics,
-            callbacks, checkpoint, init_bias, wants_bfloat16(precision, self.dtype), comm, progress,
+            epochs, batch_size, shuffle, sample_weight, class_weight, validation, patience,
+            metrics, callbacks, checkpoint, init_bias, wants_bfloat16(precision, self.dtype),
+            comm, progress,
         )  # fmt: skip
         with self._lock:
             return fit(self, x, y, loss, optimizer, options)
@@ -284,11 +337,13 @@ class Network(Chain):
 
         save(self, path)
 
-    def to_onnx(self, path: Path, sample_shape: Shape | None = None) -> None:
+    def to_onnx(
+        self, path: Path, sample_shape: Shape | None = None, *, input_dtype: DTypeLike | None = None
+    ) -> None:
         """Write an ONNX model with a free batch axis."""
         from canter.interop.onnx import export
 
-        export(self, path, sample_shape)
+        export(self, path, sample_shape, input_dtype)
 
     def to_torch(self) -> Any:
         """The same network as a `torch.nn.Sequential`, with copies of the weights."""
@@ -297,4 +352,4 @@ class Network(Chain):
         return to_torch(self)
 
     def __repr__(self) -> str:
-        return f"Network({', '.join(map(repr, self.layers))})"
+        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"

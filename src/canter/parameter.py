@@ -1,5 +1,7 @@
 """`Parameter`: an array that a layer owns and that compiled programs point to."""
 
+import math
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from canter import initializers
+from canter import checks, initializers
 from canter.arrays import as_array
 from canter.graph.nodes import Stored
 from canter.graph.tensor import Tensor
@@ -27,19 +29,21 @@ class Parameter:
     """
 
     def __init__(self, shape: Shape, initial: Initial = 0.0, *, learned: bool = True) -> None:
-        self.shape, self.learned = tuple(shape), learned
+        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        self.shape = tuple(checks.whole(size, "A parameter's length") for size in sizes)
+        self.learned = learned
         self.dtype: np.dtype[Any] = np.dtype(np.float32)
         self.seed: tuple[int, ...] | None = None
+        """From the network. Without one, copies still draw alike, from `_entropy`."""
+        self._entropy = int.from_bytes(os.urandom(8))
         self.pristine = initial is np.zeros
         """It was never given, assigned or updated."""
         self._array: Array | None = None
         self._unrounded: Array | None = None
         """What was given, kept while a float64 network may yet adopt the layer."""
-        if isinstance(initial, str):
-            initializers.check_name(initial)
-        elif not callable(initial) and np.ndim(initial):
-            initial = self._checked(initial)
-        self._initial: Initial = initial
+        initializers.check(initial)
+        given = not (isinstance(initial, str) or callable(initial)) and np.shape(initial)
+        self._initial: Initial = self._checked(initial) if given else initial
 
     @property
     def array(self) -> Array:
@@ -52,16 +56,17 @@ class Parameter:
 
     def _draw(self) -> Array:
         if isinstance(self._initial, str):
-            return initializers.draw(self._initial, self.shape, np.random.default_rng(self.seed))
+            generator = np.random.default_rng(self.seed or self._entropy)
+            return initializers.draw(self._initial, self.shape, generator)
         if callable(self._initial):
             return self._checked(self._initial(self.shape))
         return np.broadcast_to(self._initial, self.shape)
 
-    def _checked(self, values: Any) -> Array:
-        array = as_array(values, "A parameter")
-        if array.shape != self.shape and not array.size == 1 == np.prod(self.shape):
+    def _checked(self, values: Any, name: str = "This parameter") -> Array:
+        array = as_array(values, name)
+        if array.shape != self.shape and not array.size == 1 == math.prod(self.shape):
             raise ValueError(
-                f"This parameter has shape {self.shape}, but the values have shape {array.shape}."
+                f"{name} has shape {self.shape}, but the values have shape {array.shape}."
             )
         return array.reshape(self.shape).copy()
 
@@ -72,8 +77,8 @@ class Parameter:
         else:
             self._array[...] = values
 
-    def assign(self, values: ArrayLike) -> None:
-        self._set(self._checked(values))
+    def assign(self, values: ArrayLike, name: str = "This parameter") -> None:
+        self._set(self._checked(values, name))
         self.pristine = False
 
     def adopt(self, seed: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
@@ -84,6 +89,7 @@ class Parameter:
             return False
         self.dtype = dtype
         if old is not None:
+            old.flags.writeable = False  # whoever holds it must not write in vain
             unchanged = given is not None and np.array_equal(given.astype(old.dtype), old)
             self._array = allocate_copy(given if unchanged and given is not None else old, dtype)
         return True
@@ -99,6 +105,11 @@ class Parameter:
         node = self.tensor().expr.value
         assert isinstance(node, Stored)
         return node
+
+    def __getstate__(self) -> dict[str, Any]:
+        if callable(self._initial) and self._initial is not np.zeros:
+            _ = self.array  # the function may be random, or one that pickle refuses
+        return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

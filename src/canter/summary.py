@@ -2,19 +2,27 @@
 
 import html
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from canter import checks
 from canter.arrays import from_batch_first, to_batch_first
 from canter.compiled.graphs import traced
+from canter.functions.activator import Activation
 from canter.graph.tensor import ShapeError
 from canter.layers.base import Layer
 from canter.layers.containers import Chain
+from canter.layers.dense import Dense
+from canter.layers.normalization import BatchNorm, LayerNorm, Standardize
+from canter.layers.shapes import Dropout
 from canter.memory import Shape
 
 if TYPE_CHECKING:
     from canter.network import Network
+
+Row = tuple[str, ...]
 
 _HEADER = ("", "Layer", "Output shape", "Parameters")
 
@@ -22,48 +30,52 @@ _HEADER = ("", "Layer", "Output shape", "Parameters")
 class Summary(str):
     """Text that shows itself without quotes, and as a table in notebooks."""
 
-    rows: list[tuple[str, ...]]
+    rows: list[Row]
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            return (
-                "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-            )
+        rows = "".join(_html_row("td", row) for row in self.rows)
+        return f"<table>{_html_row('th', _HEADER)}{rows}</table>"
 
-        return (
-            f"<table>{line('th', _HEADER)}{''.join(line('td', row) for row in self.rows)}</table>"
-        )
+
+def _html_row(tag: str, cells: Row) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def sample_shape_of(network: "Network", given: Shape | int | None) -> Shape | None:
     """Channels first: from the caller's shape, the data last fitted on, or a first Dense layer."""
     if given is not None:
-        shape = (given,) if isinstance(given, int) else tuple(given)
+        sizes = given if isinstance(given, tuple | list) else (given,)
+        shape = [checks.whole(size, "Each length of sample_shape") for size in sizes]
         batch = np.empty((*shape, 0) if network.layout == "WHCB" else (0, *shape))
         return to_batch_first(batch, network.layout).shape[1:]
     if network.standing.sample_shape is not None:
         return network.standing.sample_shape
-    for _, layer in network.walk():
-        if hasattr(layer, "kernel") or type(layer).__name__ in (
-            "Columns",
-            "Embedding",
-            "Reshape",
-            "Flatten",
-        ):
-            return None
-        if isinstance(size := vars(layer).get("inputs", vars(layer).get("features")), int):
-            return (size,)
-    return None
+    # These layers keep their input's shape, or hand it to their first inner layer.
+    passing = (Chain, Activation, Dropout, Standardize, BatchNorm, LayerNorm)
+    first = next((layer for _, layer in network.walk() if not isinstance(layer, passing)), None)
+    flat = isinstance(first, Dense) or not (first is None or first.is_builtin())
+    size = getattr(first, "inputs", None) or getattr(first, "features", None)
+    return (size,) if flat and isinstance(size, int) else None
 
 
 def _count(layer: Layer, trainable: bool = False) -> int:
     return sum(math.prod(p.shape) for p in layer.state(trainable).values() if p.learned)
 
 
+def _shown_count(layer: Layer, trainable: bool = False) -> str:
+    """A question mark stands for weights whose size is not known yet."""
+    count = _count(layer, trainable)
+    if all(inner._built for _, inner in layer.walk(trainable)):
+        return f"{count:,}"
+    return f"{count:,} + ?" if count else "?"
+
+
 def _output_shapes(network: "Network", shape: Shape) -> list[str]:
+    with traced(network, shape, network.programs().trace(unfitted=[])):
+        pass  # an error names its place in the whole network
     shapes = []
     for layer in network:
         with traced(Chain(layer), shape, network.programs().trace(unfitted=[])) as (_, output):
@@ -73,33 +85,31 @@ def _output_shapes(network: "Network", shape: Shape) -> list[str]:
     return shapes
 
 
-def summarize(network: "Network", sample_shape: Shape | None) -> Summary:
+def _layer_rows(network: "Network", sample_shape: Shape | None) -> Iterator[Row]:
     shape, shapes = sample_shape_of(network, sample_shape), ["?"] * len(network)
     try:
         shapes = shapes if shape is None else _output_shapes(network, shape)
     except ShapeError:
         if sample_shape is not None:
             raise
-    rows: list[tuple[str, ...]] = [
-        (
-            str(place),
-            repr(layer),
-            shape,
-            f"{_count(layer):,}" + ("" if layer.trainable else " (frozen)"),
-        )
-        for place, (layer, shape) in enumerate(zip(network, shapes))
-    ]
-    total, trainable = _count(network), _count(network, True)
-    rows.append(("", "Total", "", f"{total:,}"))
-    rows += [("", "Trainable", "", f"{trainable:,}")] * (trainable != total)
-    widths = [max(map(len, column)) for column in zip(_HEADER, *rows)]
-    lines = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<>", widths))
-        for row in (_HEADER, *rows)
-    ]
-    rule = "-" * len(lines[0])
+    for place, (layer, output) in enumerate(zip(network, shapes)):
+        frozen = " (frozen)" if _count(layer) and not layer.trainable else ""
+        yield str(place), repr(layer), output, _shown_count(layer) + frozen
+
+
+def summarize(network: "Network", sample_shape: Shape | None) -> Summary:
+    layers = list(_layer_rows(network, sample_shape))
+    totals: list[Row] = [("", "Total", "", _shown_count(network))]
+    if _count(network, trainable=True) != _count(network):
+        totals.append(("", "Trainable", "", _shown_count(network, trainable=True)))
+    widths = [max(map(len, column)) for column in zip(_HEADER, *layers, *totals)]
+
+    def line(row: Row) -> str:
+        return "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "><<>", widths))
+
+    rule = "-" * len(line(_HEADER))
     summary = Summary(
-        "\n".join([lines[0], rule, *lines[1 : 1 + len(network)], rule, *lines[1 + len(network) :]])
+        "\n".join([line(_HEADER), rule, *map(line, layers), rule, *map(line, totals)])
     )
-    summary.rows = rows
+    summary.rows = layers + totals
     return summary

@@ -1,4 +1,4 @@
-"""Arrays with the batch first, as programs read them, and what is wrong with them if a kernel objects."""
+"""Arrays with the batch first, as programs read them, and why a kernel has refused them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,14 +50,11 @@ class Data:
         )
 
     def blocks(self, array: Array) -> Iterator[Any]:
-        """Indices that go through the rows in use, so few at a time that a copy of them is small."""
+        """Indices of the rows in use, so few at a time that a copy of those rows is small."""
         size = max(_BLOCK_ELEMENTS // max(array[:1].size, 1), 1)
         for start in range(0, len(self), size):
-            yield (
-                slice(start, start + size)
-                if self.subset is None
-                else self.subset[start : start + size]
-            )
+            rows = slice(start, start + size)
+            yield rows if self.subset is None else self.subset[rows]
 
 
 def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
@@ -69,11 +66,7 @@ def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
             cells = block.reshape(len(block), -1)[:, feed.elements.ravel()]
             for row, place in np.argwhere(_refused(cells, feed, dtype))[:1]:
                 number = rows.start + row if isinstance(rows, slice) else rows[row]
-                within = (
-                    np.unravel_index(feed.elements.flat[place], array.shape[1:])
-                    if array.ndim > 1
-                    else ()
-                )
+                within = np.unravel_index(feed.elements.flat[place], array.shape[1:])
                 raise DataError(
                     f"{_NAMES[feed.source.slot]} holds {cells[row, place]} at "
                     f"{describe_cell((number, *within))}, but must hold {_wanted(feed, dtype)}."
@@ -89,7 +82,8 @@ def _refused(cells: Array, feed: Feed, dtype: np.dtype[Any]) -> Array:
             values = (values - feed.scaling[0].ravel()) * feed.scaling[1].ravel()
         values = values if feed.whole else values.astype(dtype)
         good = np.isfinite(values) & (values >= feed.valid[0]) & (values <= feed.valid[1])
-        return ~(good & (values == np.round(values)) if feed.whole else good)  # type: ignore[no-any-return]
+        refused: Array = ~(good & (values == np.round(values)) if feed.whole else good)
+    return refused
 
 
 def _wanted(feed: Feed, dtype: np.dtype[Any]) -> str:
@@ -99,4 +93,5 @@ def _wanted(feed: Feed, dtype: np.dtype[Any]) -> str:
         return f"whole numbers from {low} to {high}"
     if np.isfinite(high):
         return f"numbers from {low} to {high}"
-    return f"finite numbers {f'of at least {low} ' if np.isfinite(low) else ''}that fit {dtype}, and no NaN"
+    least = f"of at least {low} " if np.isfinite(low) else ""
+    return f"finite numbers {least}that fit {dtype}, and no NaN"

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +13,53 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from canter.files.errors import ModelFileError
 from canter.memory import Array
 
 FORMAT = 1
+MOST_HEADER_BYTES = 32 << 20
 _ENTRY = "canter"
 
 
-class ModelFileError(ValueError):
-    """A file is no model, is damaged, or cannot be used here."""
-
-
-def checksum(record: Any, tensors: dict[str, Array]) -> str:
-    described = [[key, array.dtype.name, array.shape] for key, array in sorted(tensors.items())]
-    digest = hashlib.sha256(json.dumps([record, described], sort_keys=True).encode())
-    for key in sorted(tensors):
-        digest.update(tensors[key].data)
+def _digest(text: str, tensors: dict[str, Array]) -> str:
+    """Of the text as it stands, so that no change to it can hide in the way JSON is parsed."""
+    digest = hashlib.sha256(text.encode())
+    for key, array in sorted(tensors.items()):
+        digest.update(f"\n{key} {array.dtype.name} {list(array.shape)}\n".encode())
+        digest.update(np.asarray(array, array.dtype.newbyteorder("<"), "C").data)
     return digest.hexdigest()
 
 
-def write(path: str | os.PathLike[str], record: Any, tensors: dict[str, Array]) -> None:
+def checksum(record: Any, tensors: dict[str, Array]) -> str:
+    """Equal for equal content."""
+    return _digest(json.dumps(record, sort_keys=True), tensors)
+
+
+def serialize(record: Any, tensors: dict[str, Array]) -> bytes:
     # safetensors takes every array to be in C order, without asking.
     tensors = {key: np.asarray(array, order="C") for key, array in tensors.items()}
-    entry = {"format": FORMAT, "checksum": checksum(record, tensors), "model": record}
-    content = safetensors.numpy.save(tensors, {_ENTRY: json.dumps(entry, allow_nan=False)})
-    write_atomically(path, content)
+    entry = {"format": FORMAT, "checksum": "", "model": record}
+    text = json.dumps(entry, allow_nan=False, separators=(",", ":"))
+    text = text.replace('""', f'"{_digest(text, tensors)}"', 1)
+    content: bytes = safetensors.numpy.save(tensors, {_ENTRY: text})
+    _check_header(content, "This model cannot be saved")
+    return content
+
+
+def _check_header(start: bytes, problem: str) -> None:
+    if int.from_bytes(start[:8], "little") > MOST_HEADER_BYTES:
+        raise ModelFileError(f"{problem}: its header is longer than {MOST_HEADER_BYTES:,} bytes.")
+
+
+def write(path: str | os.PathLike[str], record: Any, tensors: dict[str, Array]) -> None:
+    write_atomically(path, serialize(record, tensors))
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise ValueError(f"{path} is a device or a pipe, which saving would replace with a file.")
+    draft = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.partial")
     try:
         with draft.open("xb") as file:
             with suppress(FileNotFoundError):
@@ -49,32 +68,52 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:  # it would name the draft, which the caller has never heard of
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
-    with suppress(OSError):  # not every system can flush a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+        with suppress(OSError):
+            draft.unlink()
+    _flush_folder(target.parent)
+
+
+def _flush_folder(path: Path) -> None:
+    with suppress(OSError):  # not every system can
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:
-    with open(path, "rb"):  # for the usual error if it is missing or a folder
-        pass
+@contextmanager
+def refusing(path: str | os.PathLike[str], problem: str = "is not a valid model") -> Iterator[None]:
+    """Whatever is wrong with a file's content ends in one kind of error."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            entry = json.loads((file.metadata() or {})[_ENTRY])
-            version, stated, record = entry["format"], entry["checksum"], entry["model"]
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ModelFileError(
-            f"{path} is not a canter model file, or it is damaged ({error})."
-        ) from None
+        yield
+    except (ModelFileError, MemoryError):
+        raise
+    except Exception as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ModelFileError(f"{path} {problem}: {reason[:400].rstrip('.')}.") from error
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Array]]:
+    problem = "is not a canter model file, or it is damaged"
+    with open(path, "rb") as start:
+        _check_header(start.read(8), f"{path} {problem}")
+    with refusing(path, problem), safetensors.safe_open(path, "numpy") as file:
+        text = (file.metadata() or {})[_ENTRY]
+        entry = json.loads(text)
+        _check_format(entry["format"], path)
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if entry["checksum"] != _digest(text.replace(entry["checksum"], "", 1), tensors):
+            raise ModelFileError(f"{path} is damaged: its checksum does not match its content.")
+        return entry["model"], tensors
+
+
+def _check_format(version: Any, path: str | os.PathLike[str]) -> None:
     if version != FORMAT:
         raise ModelFileError(
-            f"{path} has format {version!r}, and this canter reads format {FORMAT}. A newer canter may read it."
+            f"{path} has format {version!r:.20}, and this canter reads format {FORMAT}. "
+            "A newer canter may read it."
         )
-    if stated != checksum(record, tensors):
-        raise ModelFileError(f"{path} is damaged: its checksum does not match its content.")
-    return record, tensors

@@ -6,7 +6,7 @@ from typing import Any
 from canter.formula.expr import Expr, apply, constant, leaf, walk
 from canter.formula.primitives import CONDITIONS, CONDITIONS_TAKEN, PRIMITIVES
 
-MOST_STEPS = 2000
+MOST_STEPS = 10_000
 
 
 def encode(roots: Sequence[Expr]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def encode(roots: Sequence[Expr]) -> dict[str, Any]:
 def decode(record: Any, names: Collection[Any]) -> tuple[Expr, ...]:
     """The formulas, which may use the leaves `names` and nothing but known operations."""
     if len(record["steps"]) > MOST_STEPS:
-        raise ValueError(f"a formula has more than {MOST_STEPS} steps")
+        raise ValueError(f"a formula has more than {MOST_STEPS:,} steps")
     made: list[Expr] = []
     truths: list[bool] = []
     for op, *arguments in record["steps"]:
@@ -36,6 +36,8 @@ def decode(record: Any, names: Collection[Any]) -> tuple[Expr, ...]:
             if name not in names:
                 raise ValueError(f"a formula uses the unknown name {name!r}")
             made.append(leaf(name))
+        elif op not in PRIMITIVES:
+            raise ValueError(f"a formula uses the unknown operation {op!r}")
         else:
             wanted = [n < CONDITIONS_TAKEN.get(op, 0) for n in range(PRIMITIVES[op].arity)]
             if [truths[n] for n in arguments] != wanted:

@@ -2,22 +2,27 @@
 
 import dataclasses
 import itertools
+import threading
 import zlib
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple, Self, cast, dataclass_transform
 
 import numpy as np
 
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active, is_tracing
+from canter.layers import limits
+from canter.layers.fields import initializers_of, shown
 from canter.memory import Array, Shape
 from canter.parameter import Parameter
 
-LAYERS: dict[str, type["Layer"]] = {}
-"""Every layer class that has been defined, by the name that model files use."""
+USER_LAYERS: dict[tuple[str, str], type["Layer"]] = {}
+"""Users' classes by module and name, the latest last. Model files look their layers up here."""
 
 _INFERRED = ("inputs", "features")
 _revisions = itertools.count(1)
+_building = threading.RLock()
 
 
 class Changes:
@@ -34,6 +39,9 @@ class Home(NamedTuple):
     seeded: bool
     """The user chose the seed, so another network does not replace it."""
 
+    def seed_for(self, name: str) -> tuple[int, ...]:
+        return (*self.seed, zlib.crc32(name.encode()))
+
 
 @dataclass_transform(eq_default=False)
 class Layer:
@@ -41,6 +49,17 @@ class Layer:
 
     Declare parameters and inner layers in `build`, and compose array operations in `forward`.
     A field named `inputs` or `features` may be None, and is then taken from the first data.
+
+    >>> class Scale(ct.Layer):
+    ...     features: int | None
+    ...
+    ...     def build(self):
+    ...         self.gain = ct.Parameter((self.features,), 2.0)
+    ...
+    ...     def forward(self, x):
+    ...         return self.gain * x
+    >>> Scale(None)([1, 2, 3]).tolist()
+    [2.0, 4.0, 6.0]
     """
 
     random_alone: ClassVar[bool] = False
@@ -48,28 +67,32 @@ class Layer:
 
     trainable = True
     _parameters: dict[str, Parameter]
+    _derived: dict[Any, Any]
+    """What has been worked out from the layer, and is left out of its copies."""
+    _given: tuple[tuple[Any, ...], dict[str, Any]] | None
+    """The arguments of a user's own `__init__`: it may do anything, so loading calls it again."""
     _home: Home | None = None
-    _built = _constructed = False
+    _built = _constructed = _handwritten = False
     _revision = 0
-    _keeps_arguments = False
-    """A user's own `__init__` may do anything, so loading has to call it again."""
 
     def __init_subclass__(cls) -> None:
-        builtin, handwritten = cls.__module__.startswith("canter."), "__init__" in vars(cls)
-        cls._keeps_arguments = not builtin and (handwritten or cls._keeps_arguments)
-        dataclasses.dataclass(eq=False, repr=False, init=not (handwritten or cls._keeps_arguments))(
-            cls
-        )
-        LAYERS[cls.registered_name()] = cls
+        cls._handwritten |= "__init__" in vars(cls) and not cls.is_builtin()
+        # A class that adds no field keeps the `__init__` that it inherits, such as `(*layers)`.
+        init = bool(cls.__annotations__) or not dataclasses.is_dataclass(cls)
+        init &= not (cls._handwritten or "__init__" in vars(cls))
+        dataclasses.dataclass(eq=False, repr=False, init=init)(cls)
+        if not cls.is_builtin():
+            USER_LAYERS.pop((cls.__module__, cls.__name__), None)
+            USER_LAYERS[cls.__module__, cls.__name__] = cls
 
     @classmethod
-    def registered_name(cls) -> str:
-        return cls.__name__ if cls.__module__.startswith("canter.") else f"user.{cls.__name__}"
+    def is_builtin(cls) -> bool:
+        return cls.__module__.startswith("canter.")
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
-        vars(layer).update(_parameters={}, _alone={})
-        layer._given = (args, kwargs) if cls._keeps_arguments else None
+        given = (args, kwargs) if cls._handwritten else None
+        vars(layer).update(_parameters={}, _derived={}, _given=given)
         return layer
 
     def __post_init__(self) -> None:
@@ -84,7 +107,7 @@ class Layer:
         """Validate the fields and put them in their usual form. Runs again when one is assigned."""
 
     def build(self) -> None:
-        """Declare parameters and inner layers as attributes. Runs once, when all sizes are known."""
+        """Declare parameters and inner layers as attributes. Runs when all sizes are known."""
 
     def forward(self, x: Tensor) -> Any:
         """One sample's output. Parameters are tensors here, and inner layers can be called."""
@@ -93,6 +116,17 @@ class Layer:
     def input_size(self, shape: Shape) -> int:
         """The value for a size that was left None, given a sample's shape."""
         return shape[0] if shape else 1
+
+    def takes_single(self, paired: bool) -> bool | None:
+        """Whether a flat array is one sample, and not rows of one number. None: ask the next.
+
+        `paired` says that it came with as many targets as it has numbers.
+        """
+        for size in (vars(self)[name] for name in _INFERRED if name in vars(self)):
+            if isinstance(size, int | tuple | None):
+                return not paired if size is None else size not in (1, (1,))
+        answers = (child.takes_single(paired) for _, child in self.children())
+        return next((answer for answer in answers if answer is not None), None)
 
     # Attributes
 
@@ -105,98 +139,157 @@ class Layer:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            vars(self)[name] = value
-        elif name in self._parameters and not isinstance(value, Parameter):
-            self._parameters[name].assign(value)
-        elif isinstance(value, Parameter):
-            self._parameters[name] = value
-            self._changed()
+        if isinstance(value, Parameter):
+            self._declare_parameter(name, value)
+        elif name in self._parameters:
+            self._parameters[name].assign(value, f"The {name} of {type(self).__name__}")
+        elif name.startswith("_") or isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, name, value)
+        elif self._constructed:
+            self._change_attribute(name, value)
         else:
-            self._set_field(name, value)
+            vars(self)[name] = value
+            self._changed()
 
-    def _set_field(self, name: str, value: Any) -> None:
-        stray = name in ("weight", "bias") and name not in self.__dataclass_fields__
-        if self._constructed and stray and not isinstance(value, Layer | None):
-            raise AttributeError(
-                f"{self!r} has no {name} to assign{'' if self._built else ' yet'}."
+    def _declare_parameter(self, name: str, parameter: Parameter) -> None:
+        if name in self.__dataclass_fields__ or hasattr(type(self), name):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a field or a method, so it cannot also be a "
+                "Parameter. Give the parameter another name."
             )
-        before = dict(vars(self))
-        vars(self)[name] = value
-        if self._constructed and name in self.fields():
-            try:
+        vars(self).pop(name, None)
+        self._parameters[name] = parameter
+        self._changed()
+
+    def _change_attribute(self, name: str, value: Any) -> None:
+        is_field = name in self.__dataclass_fields__
+        if name in ("weight", "bias") and not (is_field or isinstance(value, Layer | None)):
+            raise AttributeError(f"{self!r} has no {name} to assign{' yet' * (not self._built)}.")
+        shapes = self._declared_shapes() if is_field else None
+        with self._all_or_nothing():
+            vars(self)[name] = value
+            if is_field:
                 self._constructed = False
                 self.check()
                 self._constructed = True
-            except Exception:
-                vars(self).update(before)
-                raise
-        self._changed()
+            if any(inner is self for _, child in self.children() for _, inner in child._descend()):
+                raise ValueError("A network or a layer cannot contain itself.")
+            if is_field and shapes != self._declared_shapes():
+                raise ValueError(
+                    f"{name}={value!r} does not suit the weights that this "
+                    f"{type(self).__name__} has already. Make a new layer."
+                )
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = vars(self) | {"_parameters": dict(self._parameters)}
+        try:
+            yield
+        except BaseException:
+            for name in vars(self).keys() - before.keys():
+                del vars(self)[name]
+            vars(self).update(before)
+            raise
+        finally:
+            self._changed()
+
+    def _declared_shapes(self) -> dict[str, Shape] | None:
+        """Of the parameters that `build` would declare now. They are never drawn."""
+        if not self._built or self._unknown_sizes():
+            return None
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _parameters={}, _derived={}, _constructed=False)
+        twin.build()
+        return {name: parameter.shape for name, parameter in twin._parameters.items()}
 
     def _changed(self) -> None:
         self._revision = Changes.latest = next(_revisions)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_alone": {}}
+        # Initializers that have acted may be lambdas, which pickle refuses.
+        starts = initializers_of(self) if self._built else {}
+        spent = {name: start for name, start in starts.items() if getattr(self, name) is not None}
+        own = {"_derived": {}, "_revision": 0, "_parameters": dict(self._parameters)}
+        return vars(self) | spent | own
 
     def fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        fields = dataclasses.fields(cast(Any, self))
+        return {field.name: getattr(self, field.name, None) for field in fields}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(shown(self))})"
+
+    # Building
 
     def _unknown_sizes(self) -> list[str]:
         return [name for name in _INFERRED if vars(self).get(name, 0) is None]
 
     def _build(self) -> None:
+        constructed, self._constructed = self._constructed, False
         self.build()
-        self._built = True
+        self._built, self._constructed = True, constructed
         if self._home:
             self.adopt(self._home)
+
+    def _build_for(self, shape: Shape) -> None:
+        """Take the missing sizes from the data. If that fails, other data may try again."""
+        with _building, self._all_or_nothing():
+            if not self._built:
+                for name in self._unknown_sizes():
+                    setattr(self, name, self.input_size(shape))
+                self._build()
+                limits.check_inferred([p.shape for p in self.state().values()])
+                self.parameters()  # an initializer that fails does so here
+
+    def adopt(self, home: Home) -> None:
+        """Take seeds and the float type from a network."""
+        if not (self._built or self._unknown_sizes()):  # after a user's own `__init__`
+            self._build()
+        if self._home:
+            dtype = max(home.dtype, self._home.dtype)
+            home = (self._home if self._home.seeded else home)._replace(dtype=dtype)
+        self._home = home
+        for name, parameter in self._parameters.items():
+            if parameter.adopt(home.seed_for(name), home.dtype):
+                self._changed()
+        for name, child in self.children():
+            child.adopt(home._replace(seed=home.seed_for(name)))
 
     # The tree of layers
 
     def children(self) -> Iterator[tuple[str, "Layer"]]:
+        """The layers in public attributes, also within tuples, lists and dicts."""
         for name, value in list(vars(self).items()):
-            if isinstance(value, Layer) and not name.startswith("_"):
-                yield name, value
-            elif isinstance(value, tuple | list) and not name.startswith("_"):
-                prefix = "" if name == "layers" else f"{name}."
-                yield from (
-                    (f"{prefix}{n}", item)
-                    for n, item in enumerate(value)
-                    if isinstance(item, Layer)
-                )
+            if name[0] != "_" and isinstance(value, _HOLDERS):
+                for key, child in _layers_in(value, name):
+                    yield key.removeprefix("layers."), child
 
-    def walk(self, prefix: str = "", trainable: bool = False) -> Iterator[tuple[str, "Layer"]]:
-        """This layer and all inside it, or all that are not frozen, with their keys' prefixes."""
+    def _descend(self, prefix: str = "", trainable: bool = False) -> Iterator[tuple[str, "Layer"]]:
         if self.trainable or not trainable:
             yield prefix, self
             for name, child in self.children():
-                yield from child.walk(f"{prefix}{name}.", trainable)
+                yield from child._descend(f"{prefix}{name}.", trainable)
+
+    def walk(self, trainable: bool = False) -> list[tuple[str, "Layer"]]:
+        """This layer and all inside it, or all that are not frozen, with their keys' prefixes."""
+        latest = Changes.latest
+        made, layers = self._derived.get(trainable, (None, []))
+        if made != latest:
+            layers = list(self._descend("", trainable))
+            self._derived[trainable] = latest, layers
+        return cast(list[tuple[str, Layer]], layers)
 
     def state(self, trainable: bool = False) -> dict[str, Parameter]:
         """All parameters, learned or not. One that is shared has the key of its first place."""
         keys: dict[Parameter, str] = {}
-        for prefix, layer in self.walk(trainable=trainable):
+        for prefix, layer in self.walk(trainable):
             for name, parameter in layer._parameters.items():
                 keys.setdefault(parameter, prefix + name)
         return {key: parameter for parameter, key in keys.items()}
 
     def parameters(self) -> dict[str, Array]:
         """The learned arrays themselves, by key: writing to them changes the layer."""
-        return {
-            key: parameter.array for key, parameter in self.state().items() if parameter.learned
-        }
-
-    def adopt(self, home: Home) -> None:
-        """Take seeds and the float type from a network."""
-        if self._home:
-            dtype = max(home.dtype, self._home.dtype)
-            home = (self._home if self._home.seeded else home)._replace(dtype=dtype)
-        self._home = home
-        for name, parameter in self._parameters.items():
-            if parameter.adopt((*home.seed, zlib.crc32(name.encode())), home.dtype):
-                self._changed()
-        for name, child in self.children():
-            child.adopt(home._replace(seed=(*home.seed, zlib.crc32(name.encode()))))
+        return {key: state.array for key, state in self.state().items() if state.learned}
 
     # Calling
 
@@ -204,76 +297,44 @@ class Layer:
         """The output, as a network of this one layer would give it."""
         if isinstance(x, Tensor):
             return self.apply(x)
-        return self._network(layout, self._home.dtype if self._home else np.dtype(np.float32))(
-            x, training=self.random_alone if training is None else training
-        )
+        network = self._network(layout, self._home.dtype if self._home else np.dtype(np.float32))
+        return network(x, self.random_alone if training is None else training)
 
     def _network(self, layout: Any, dtype: np.dtype[Any]) -> Any:
         from canter.network import Network
 
-        if (layout, dtype) not in self._alone:
-            self._alone[layout, dtype] = Network.borrowing([self], None, dtype, layout)
-        return self._alone[layout, dtype]
+        if (layout, dtype) not in self._derived:
+            self._derived[layout, dtype] = Network.borrowing([self], None, dtype, layout)
+        return self._derived[layout, dtype]
 
     def apply(self, x: Tensor) -> Tensor:
         """Add this layer to the graph that is being built."""
         trace = active()
-        outside, trace.batch_statistics = (
-            trace.batch_statistics,
-            trace.batch_statistics and self.trainable,
-        )
+        outside = trace.batch_statistics
+        trace.batch_statistics = outside and self.trainable
         try:
             if not self._built:
-                for name in self._unknown_sizes():
-                    setattr(self, name, self.input_size(x.shape))
-                self._build()
+                self._build_for(x.shape)
             result = self.forward(x)
+            if not isinstance(result, Tensor) or not result.batched:
+                name = type(self).__name__
+                raise TypeError(f"{name}.forward must give a tensor computed from its input.")
+            limits.check_sample(result.shape)
         except ShapeError as error:
             error.name_layer(self)
             raise
         finally:
             trace.batch_statistics = outside
-        if not isinstance(result, Tensor) or not result.batched:
-            raise TypeError(
-                f"{type(self).__name__}.forward must give a tensor computed from its input."
-            )
         return result.stored()
 
-    def takes_single(self, length: int) -> bool | None:
-        """Whether a flat array of `length` is one sample, not that many rows. None: ask the next."""
-        sizes = [vars(self)[name] for name in _INFERRED if name in vars(self)]
-        if sizes:
-            return sizes[0] != 1
-        answers = (child.takes_single(length) for _, child in self.children())
-        return next((answer for answer in answers if answer is not None), None)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(self._arguments())})"
-
-    def _arguments(self) -> Iterator[str]:
-        values = self.fields()
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value, required = values[field.name], field.default is dataclasses.MISSING
-            if field.name == "inputs" and "outputs" in values:
-                yield f"{value} => {values['outputs']}"
-            elif field.name == "layers":
-                yield from map(repr, value)
-            elif (field.name == "outputs" and "inputs" in values) or not field.repr:
-                continue
-            elif required or not _is_default(value, field.default):
-                yield (
-                    repr(value)
-                    if required or field.name == "activation"
-                    else f"{field.name}={value!r}"
-                )
+_HOLDERS = (Layer, tuple, list, dict)
 
 
-def _is_default(value: Any, default: Any) -> bool:
-    return value is default or (type(value) is type(default) and bool(value == default))
-
-
-def initializer(default: Any) -> Any:
-    """A field that only says how a parameter starts: it is not shown, and need not be saved."""
-    return dataclasses.field(
-        default=default, repr=False, kw_only=True, metadata={"initializer": True}
-    )
+def _layers_in(value: Any, key: str) -> Iterator[tuple[str, Layer]]:
+    if isinstance(value, Layer):
+        yield key, value
+    else:
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, _HOLDERS):
+                yield from _layers_in(item, f"{key}.{place}")

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from canter.functions.activators import as_activator
+from canter.functions.special import PReLU
 from canter.graph import ops
 from canter.graph.tensor import ShapeError, Tensor
 from canter.layers.base import Layer
@@ -13,7 +14,9 @@ def as_layer(item: Any) -> Layer:
     """A layer, an activator in any of its forms, or a list of these to run in turn."""
     if isinstance(item, tuple | list):
         return Chain(*item)
-    if isinstance(item, type) or not (isinstance(item, str) or callable(item)):
+    if isinstance(item, type) and issubclass(item, Layer) and item is not PReLU:
+        raise TypeError(f"{item.__name__} is a class. Make a layer of it: {item.__name__}(…).")
+    if not (isinstance(item, str) or callable(item)):
         raise TypeError(
             f"Expected a layer or an activator, such as Dense(4, 2) or Flatten(), but got {item!r}."
         )
@@ -71,8 +74,6 @@ class Residual(Chain):
 
 class Concat(Chain):
     """Gives its input to each branch, and joins the results along the features or channels."""
-
-    __init__ = Chain.__init__
 
     def forward(self, x: Tensor) -> Tensor:
         parts = [branch(x) for branch in self.layers]

@@ -1,14 +1,18 @@
 """Fully connected layers and embeddings."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from canter import checks
+from canter import checks, initializers
 from canter.functions.activators import Activation, as_activator, identity
 from canter.graph import ops
 from canter.graph.tensor import ShapeError, Tensor
-from canter.layers.base import Layer, initializer
+from canter.layers import limits
+from canter.layers.base import Layer
+from canter.layers.fields import initializer
+from canter.memory import Shape
 from canter.parameter import Initial, Parameter
 
 
@@ -19,6 +23,12 @@ class Affine(Layer):
         self.inputs: Any = None if self.inputs is None else checks.whole(self.inputs, "inputs")
         self.outputs: int = checks.whole(self.outputs, "outputs")
         self.activation: Any = as_activator(self.activation)
+        initializers.check(self.set_w)
+        if self.set_b is not None:
+            initializers.check(self.set_b)
+        if self.inputs is None:
+            weights = self.outputs * math.prod(getattr(self, "kernel", ()))
+            limits.check_setting(weights, "With inputs=None, the number of weights for each input")
 
     def _declare(self, *shape: int) -> None:
         self.weight: Any = Parameter((self.outputs, *shape), self.set_w)
@@ -43,7 +53,7 @@ class Dense(Affine):
         assert self.inputs
         self._declare(self.inputs)
 
-    def input_size(self, shape: tuple[int, ...]) -> int:
+    def input_size(self, shape: Shape) -> int:
         if len(shape) > 1:
             raise ShapeError(
                 f"expected flat samples, but got shape {shape}. Put Flatten() before it"
@@ -78,5 +88,5 @@ class Embedding(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return ops.lookup(self.weight, x)
 
-    def takes_single(self, length: int) -> bool:
+    def takes_single(self, paired: bool) -> bool:
         return False

@@ -14,8 +14,14 @@ from canter.graph import ops
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active
 from canter.layers.base import Layer
-from canter.memory import Shape
+from canter.memory import Array, Shape
 from canter.parameter import Parameter
+
+
+def _wrong_features(features: int | None, shape: Shape) -> ShapeError:
+    return ShapeError(
+        f"expected {features} features or channels first, but got samples of shape {shape}"
+    )
 
 
 class BatchNorm(Layer):
@@ -33,10 +39,8 @@ class BatchNorm(Layer):
     def check(self) -> None:
         self.features = None if self.features is None else checks.whole(self.features, "features")
         self.activation = as_activator(self.activation)
-        self.momentum, self.eps = (
-            checks.number(self.momentum, "momentum", 0, 1),
-            checks.number(self.eps, "eps", 0),
-        )
+        self.momentum = checks.number(self.momentum, "momentum", 0, 1)
+        self.eps = checks.number(self.eps, "eps", 0)
 
     def build(self) -> None:
         assert self.features
@@ -48,20 +52,15 @@ class BatchNorm(Layer):
 
     def forward(self, x: Tensor) -> Any:
         if self.input_size(x.shape) != self.features:
-            raise ShapeError(
-                f"expected {self.features} features or channels first, but got samples of shape {x.shape}"
-            )
+            raise _wrong_features(self.features, x.shape)
         x = x.reshape(*x.shape or (1,)).stored()
         spread = (-1, *[1] * (x.ndim - 1))
-        mean, variance = (
-            self._measure(x, spread)
-            if active().batch_statistics
-            else (self.running_mean, self.running_var)
-        )
+        mean, variance = self.running_mean, self.running_var
+        if active().batch_statistics:
+            mean, variance = self._measure(x, spread)
         scale = (self.weight / np.sqrt(variance + self.eps)).reshape(*spread).stored()
-        return as_activator(self.activation)(
-            (x - mean.reshape(*spread)) * scale + self.bias.reshape(*spread)
-        )
+        shifted = (x - mean.reshape(*spread)) * scale + self.bias.reshape(*spread)
+        return as_activator(self.activation)(shifted)
 
     def _measure(self, x: Tensor, spread: Shape) -> tuple[Any, Any]:
         axes, count = range(1, x.ndim), ops.row_count() * math.prod(x.shape[1:])
@@ -78,7 +77,7 @@ class BatchNorm(Layer):
 
 
 class LayerNorm(Layer):
-    """Normalizes each sample over its last axis, or over as many as `features` has, as PyTorch does."""
+    """Normalizes each sample over its last axis, or as many as `features` has, as PyTorch does."""
 
     features: int | Shape | None
     _: KW_ONLY
@@ -86,7 +85,7 @@ class LayerNorm(Layer):
 
     def check(self) -> None:
         self.eps = checks.number(self.eps, "eps", 0)
-        if isinstance(self.features, tuple | list):
+        if isinstance(self.features, tuple | list) and self.features:
             self.features = tuple(checks.whole(size, "features") for size in self.features)
         elif self.features is not None:
             self.features = checks.whole(self.features, "features")
@@ -106,9 +105,8 @@ class LayerNorm(Layer):
         axes = range(-len(shape), 0)
         mean = x.mean(axes, keepdims=True).stored()
         variance = ((x - ops.detach(mean)) ** 2).mean(axes, keepdims=True)
-        return (
-            (x - mean) * (1 / np.sqrt(variance + self.eps)).stored()
-        ).stored() * self.weight + self.bias
+        normal = (x - mean) * (1 / np.sqrt(variance + self.eps)).stored()
+        return normal.stored() * self.weight + self.bias
 
 
 class Standardize(Layer):
@@ -121,19 +119,14 @@ class Standardize(Layer):
     std: ArrayLike | None = None
 
     def check(self) -> None:
-        for name in ("mean", "std"):
-            if getattr(self, name) is not None:
-                values = as_array(getattr(self, name), name).astype(np.float64)
-                if (
-                    values.ndim > 1
-                    or not np.isfinite(values).all()
-                    or (name == "std" and (values <= 0).any())
-                ):
-                    raise ValueError(
-                        f"{name} must be one finite number or one for each feature, and std above 0."
-                    )
-                values.flags.writeable = False
-                setattr(self, name, values)
+        self.mean, self.std = _statistic(self.mean, "mean"), _statistic(self.std, "std")
+        if self.std is not None and not (self.std > 0).all():
+            raise ValueError(
+                f"std must be above 0, but holds {self.std.min()}. Give 1 for a constant feature."
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{key: _statistic(state[key], key) for key in ("mean", "std")})
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mean is None or self.std is None:
@@ -146,14 +139,27 @@ class Standardize(Layer):
             return x
         mean, std, features = np.asarray(self.mean), np.asarray(self.std), self.input_size(x.shape)
         if not {mean.size, std.size} <= {1, features}:
-            raise ShapeError(
-                f"expected {max(mean.size, std.size)} features or channels first, but got samples of shape {x.shape}"
-            )
+            raise _wrong_features(max(mean.size, std.size), x.shape)
         spread = (-1, *[1] * (x.ndim - 1))[: x.ndim]
         return ops.rescale(x, mean.reshape(spread), 1 / std.reshape(spread))
 
-    def takes_single(self, length: int) -> bool | None:
-        return True if np.size(self.mean) > 1 else None  # type: ignore[arg-type]
+    def takes_single(self, paired: bool) -> bool | None:
+        known = (values for values in (self.mean, self.std) if values is not None)
+        return any(np.size(values) > 1 for values in known) or None
 
     def __repr__(self) -> str:
-        return "Standardize()"
+        """Statistics for each feature would be too long to show."""
+        known = (item for item in self.fields().items() if item[1] is not None)
+        shown = (f"{name}={value:g}" for name, value in known if not np.ndim(value))
+        return f"Standardize({', '.join(shown)})"
+
+
+def _statistic(given: Any, name: str) -> Array | None:
+    """A read-only copy: its values become part of the compiled code."""
+    if given is None:
+        return None
+    values = as_array(given, name).astype(np.float64)
+    if values.ndim > 1 or not values.size or not np.isfinite(values).all():
+        raise ValueError(f"{name} must be one finite number, or one for each feature or channel.")
+    values.flags.writeable = False
+    return values

@@ -1,5 +1,6 @@
 """Layers that only rearrange or drop values."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from canter import checks
 from canter.graph import ops
 from canter.graph.tensor import Tensor
 from canter.graph.trace import active
+from canter.layers import limits
 from canter.layers.base import Layer
 
 
@@ -20,6 +22,9 @@ class Flatten(Layer):
     """
 
     keep_batch: bool = True
+
+    def check(self) -> None:
+        self.keep_batch = checks.flag(self.keep_batch, "keep_batch")
 
     def forward(self, x: Tensor) -> Tensor:
         active().merges_batch |= not self.keep_batch
@@ -32,16 +37,21 @@ class Reshape(Layer):
     shape: tuple[int, ...]
 
     def __init__(self, *shape: Any) -> None:
-        self.shape = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
+        self.shape = tuple(shape[0]) if packed else shape
         self.__post_init__()
 
     def check(self) -> None:
-        self.shape = tuple(
-            -1 if size == -1 else checks.whole(size, "A length") for size in self.shape
-        )
+        self.shape = tuple(checks.whole(size, "A length", -1) for size in self.shape)
+        if 0 in self.shape or self.shape.count(-1) > 1:
+            raise ValueError(f"Lengths must be positive, and one may be -1, but are {self.shape}.")
+        limits.check_sample(tuple(map(abs, self.shape)))
 
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(*self.shape)
+
+    def takes_single(self, paired: bool) -> bool | None:
+        return True if abs(math.prod(self.shape)) > 1 else None
 
     def __repr__(self) -> str:
         return f"Reshape({', '.join(map(str, self.shape))})"
@@ -65,7 +75,7 @@ class Columns(Layer):
             return ops.take(x, [self.indices]).reshape(*x.shape[1:])
         return ops.take(x, self.indices)
 
-    def takes_single(self, length: int) -> bool:
+    def takes_single(self, paired: bool) -> bool:
         return True
 
 

@@ -1,5 +1,6 @@
-"""Convolution and pooling, over signals `(channels, width)` and images `(channels, height, width)`."""
+"""Convolution and pooling, of samples `(channels, width)` or `(channels, height, width)`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
@@ -12,8 +13,10 @@ from canter.graph import ops
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active
 from canter.graph.window import Window
-from canter.layers.base import Layer, initializer
+from canter.layers import limits
+from canter.layers.base import Layer
 from canter.layers.dense import Affine
+from canter.layers.fields import initializer
 from canter.memory import Shape
 from canter.parameter import Initial
 
@@ -76,12 +79,25 @@ def window(
     return Window(*geometry, checked[order])
 
 
+def _frozen(setting: Any) -> Any:
+    """With tuples for lists, which could be changed behind the compiled code's back."""
+    if isinstance(setting, tuple | list | np.ndarray):
+        return tuple(map(_frozen, setting))
+    return setting.item() if isinstance(setting, np.generic) else setting
+
+
+def _check_extent(geometry: Window) -> None:
+    padded = geometry.padded(geometry.spans) or geometry.spans
+    limits.check_setting(math.prod(padded), "The area of the kernel with its dilation and padding")
+    limits.check_setting(max(geometry.stride), "The stride")
+
+
 def _check_axes(shape: Shape, axes: int, channels: int | None = None) -> None:
     wanted = ", ".join([str(channels or "channels"), *["height", "width"][-axes:]])
     if len(shape) == axes + 1 and channels in (None, shape[0]):
         return
     hint = ""
-    if len(shape) == axes:
+    if len(shape) <= axes:
         hint = ". The data seems to lack its batch axis (x[None] adds it) or its channel axis"
     elif len(shape) == axes + 1 and shape[-1] == channels:
         hint = '. The data looks channels-last: for that, give the network layout="BHWC"'
@@ -104,12 +120,15 @@ class Conv(Affine):
     set_b: Initial | None = initializer(np.zeros)
 
     def check(self) -> None:
-        super().check()
         self.kernel, self.groups = _kernel(self.kernel), checks.whole(self.groups, "groups")
-        window(self.kernel, self.stride, self.dilation, self.padding)
+        super().check()
+        settings = _frozen((self.stride, self.dilation, self.padding))
+        self.stride, self.dilation, self.padding = settings
+        _check_extent(window(self.kernel, *settings))
         if self.outputs % self.groups or (self.inputs or 0) % self.groups:
             raise ValueError(
-                f"groups={self.groups} must divide both {self.inputs} inputs and {self.outputs} outputs."
+                f"groups={self.groups} must divide both {self.inputs} inputs and "
+                f"{self.outputs} outputs."
             )
 
     def build(self) -> None:
@@ -122,17 +141,17 @@ class Conv(Affine):
 
     def forward(self, x: Tensor) -> Any:
         _check_axes(x.shape, len(self.kernel), self.inputs)
-        reverse = active().reversed_axes
-        weight = (
-            self.weight.transpose(0, 1, 3, 2) if reverse and len(self.kernel) == 2 else self.weight
-        )
-        geometry = window(
-            self.kernel, self.stride, self.dilation, self.padding, x.shape[1:], reverse
-        )
+        reverse, weight = active().reversed_axes, self.weight
+        if reverse and len(self.kernel) == 2:
+            weight = weight.transpose(0, 1, 3, 2)
+        settings = (self.kernel, self.stride, self.dilation, self.padding)
+        geometry = window(*settings, x.shape[1:], reverse)
         return self._finish(ops.convolve(x, weight, geometry, self.groups))
 
 
 class Pool(Layer):
+    """What the two kinds of pooling share."""
+
     kind: ClassVar[Literal["max", "mean"]]
 
     kernel: Shape
@@ -142,18 +161,13 @@ class Pool(Layer):
     padding: PaddingSpec = 0
 
     def _window(self, sizes: Shape = (), reverse: bool = False) -> Window:
-        return window(
-            self.kernel,
-            self.kernel if self.stride is None else self.stride,
-            1,
-            self.padding,
-            sizes,
-            reverse,
-        )
+        stride = self.kernel if self.stride is None else self.stride
+        return window(self.kernel, stride, 1, self.padding, sizes, reverse)
 
     def check(self) -> None:
         self.kernel = _kernel(self.kernel)
-        self._window()
+        self.stride, self.padding = _frozen((self.stride, self.padding))
+        _check_extent(self._window())
 
     def forward(self, x: Tensor) -> Tensor:
         _check_axes(x.shape, len(self.kernel))

@@ -1,13 +1,14 @@
 """Gradients for the caller."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from canter.arrays import from_batch_first
+from canter.arrays import as_array
 from canter.compiled.data import Data
 from canter.compiled.passes import Pass
+from canter.layers.shapes import Flatten
 from canter.memory import Array
 from canter.training import edge
 
@@ -19,11 +20,18 @@ def _copies(compiled: Pass) -> dict[str, Array]:
     return {key: array.copy() for key, array in compiled.notes["gradients"].items()}
 
 
+def _check_rows_are_apart(network: "Network", rows: Array) -> None:
+    merging = (isinstance(layer, Flatten) and not layer.keep_batch for _, layer in network.walk())
+    if len(rows) > 1 and any(merging):
+        raise ValueError("Flatten(keep_batch=False) has no gradients on batches. Use Flatten().")
+
+
 def gradients(
     network: "Network", x: Any, y: Any, loss: Any, weights: Any
 ) -> tuple[float, dict[str, Array]]:
     objective = network.standing.objective_for(loss)
     data = edge.pairs(network, x, y, weights)[0]
+    _check_rows_are_apart(network, data.x)
     data = data if objective.count_weights else edge.normalized(data)
     with network.lock:
         compiled = network.programs().gradients(network, data, objective)
@@ -32,31 +40,40 @@ def gradients(
 
 
 def vjp(network: "Network", x: Any, cotangent: Any) -> tuple[Array, dict[str, Array]]:
-    data, single = edge.pairs(network, x, cotangent, name="the cotangent")
+    name = "the cotangent"
+    rows, single = edge.inputs(network, x)
+    _check_rows_are_apart(network, rows)
+    data = Data(rows, edge.target_rows(network, rows, single, as_array(cotangent, name), name))
     with network.lock:
         compiled = network.programs().pullback(network, data, parameters=True)
-        change = compiled.run(data, whole=True)[0]
-        assert change is not None
-        change = from_batch_first(change, network.layout)
-        return edge.without_batch(change, network.layout) if single else change, _copies(compiled)
+        change = cast(Array, compiled.run(data, whole=True)[0])
+        return edge.outputs(change, network.layout, single), _copies(compiled)
 
 
 def jacobian(network: "Network", x: Any) -> Array:
     rows, single = edge.inputs(network, x)
-    programs, sample = network.programs(), rows.shape[1:] or (1,)
-    shape = programs.forward(network, Data(rows[:1])).shape or ()
+    _check_rows_are_apart(network, rows)
+    # The outputs are not needed, but a derivative alone would not look at indices to check them.
+    outputs = network.programs().forward(network, Data(rows)).run(Data(rows))[0]
+    shape, sample = cast(Array, outputs).shape[1:], rows.shape[1:] or (1,)
     result = np.empty((len(rows), math.prod(shape), *sample), network.dtype)
     chosen = np.zeros(shape, network.dtype)
     data = Data(rows, np.broadcast_to(chosen, (len(rows), *shape)))
-    compiled = programs.pullback(network, data, parameters=False)
+    compiled = network.programs().pullback(network, data, parameters=False)
     for output in range(chosen.size):
         chosen.flat[output] = 1
         compiled.run(data, out=result[:, output])
         chosen.flat[output] = 0
-    result = result.reshape(len(rows), *shape, *sample)
-    outer, inner = list(range(1, 1 + len(shape))), list(range(1 + len(shape), result.ndim))
-    if network.layout == "WHCB":
-        result = result.transpose(*outer[::-1], *inner[::-1], 0)
-    elif network.layout == "BHWC":
-        result = result.transpose(0, *outer[1:], *outer[:1], *inner[1:], *inner[:1])
-    return edge.without_batch(result, network.layout) if single else result  # type: ignore[no-any-return]
+    result = _in_layout(result.reshape(len(rows), *shape, *sample), len(shape), network.layout)
+    return cast(Array, edge.without_batch(result, network.layout)) if single else result
+
+
+def _in_layout(jacobians: Array, output_axes: int, layout: str) -> Array:
+    """The output's axes and the input's, each group in the caller's order."""
+    axes = list(range(1, jacobians.ndim))
+    outer, inner = axes[:output_axes], axes[output_axes:]
+    if layout == "WHCB":
+        return jacobians.transpose(*outer[::-1], *inner[::-1], 0)
+    if layout == "BHWC":
+        return jacobians.transpose(0, *outer[1:], *outer[:1], *inner[1:], *inner[:1])
+    return jacobians

@@ -4,68 +4,99 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from canter.arrays import as_array, describe_cell, to_batch_first, with_columns
+from canter.arrays import as_array, describe_cell, from_batch_first, to_batch_first, with_columns
 from canter.compiled.data import Data
-from canter.memory import Array
+from canter.compiled.programs import remembered
+from canter.layers.containers import Chain
+from canter.memory import Array, Shape
 
 if TYPE_CHECKING:
     from canter.network import Network
 
 
-def inputs(network: "Network", x: Any, targets: Array | None = None) -> tuple[Array, bool]:
+def inputs(
+    network: "Network", x: Any, layout: str | None = None, targets: Array | None = None
+) -> tuple[Array, bool]:
     """`x` with the batch first, and whether it came as one sample without a batch axis."""
     if not len(network):
         raise ValueError("The network has no layers. Give it some, or use add_layer.")
-    array = with_columns(x, network.standing.columns)
+    layout = layout or network.layout
+    # With the batch last, the columns of a frame are samples.
+    array = with_columns(x, None if layout == "WHCB" else _fitted_columns(network))
     if array.ndim > 1:
-        return to_batch_first(array, network.layout), False
-    flat = array if array.ndim else array.reshape(1)
-    unsized = any(layer._unknown_sizes() for _, layer in network.walk())
-    paired = unsized and targets is not None and targets.shape[:1] == flat.shape
-    single = not paired and (network.takes_single(len(flat)) is not False or not array.ndim)
-    return (
-        flat[None] if single and (array.ndim or network.takes_single(1) is not False) else flat
-    ), single
+        return to_batch_first(array, layout), False
+    paired = targets is not None and to_batch_first(targets, layout).shape[:1] == array.shape
+    if network.takes_single(paired) is False:
+        return array.reshape(-1), not array.ndim
+    return array.reshape(-1)[None], True
+
+
+def _fitted_columns(layer: Any) -> list[str] | None:
+    """A fitted network keeps its columns when it becomes the first layer of another."""
+    if not isinstance(layer, Chain):
+        return None
+    own: list[str] | None = layer.standing.columns if hasattr(layer, "standing") else None
+    return own or next(map(_fitted_columns, layer.layers), None)
+
+
+def outputs(rows: Array, layout: str, single: bool) -> Any:
+    """Rows as the caller gets them."""
+    array = from_batch_first(rows, layout)
+    return without_batch(array, layout) if single else array
 
 
 def without_batch(array: Array, layout: str) -> Any:
     return array[..., 0][()] if layout == "WHCB" else array[0]
 
 
-def pairs(
-    network: "Network", x: Any, y: Any, weights: Any = None, name: str = "y"
-) -> tuple[Data, bool]:
+def pairs(network: "Network", x: Any, y: Any, weights: Any = None) -> tuple[Data, bool]:
     """Inputs with their targets, and whether they came as one sample."""
-    targets = as_array(y, name)
-    rows, single = inputs(network, x, targets)
-    if single:
-        targets = targets.reshape(1) if targets.size == 1 else targets[None]
-    elif network.layout != "BHWC" or (targets.ndim > 2 and _has_channels(network, rows, targets)):
-        targets = to_batch_first(targets, network.layout)
-    if targets.shape[:1] != rows.shape[:1]:
-        raise ValueError(
-            f"x has {len(rows)} rows, but {name} has {len(targets) if targets.ndim else 'a single number'}."
-        )
-    if not len(rows):
-        raise ValueError("x has no rows.")
+    targets = as_array(y, "y")
+    rows, single = inputs(network, x, targets=targets)
+    targets = target_rows(network, rows, single, targets, "y")
     return Data(rows, targets, None if weights is None else row_weights(weights, len(rows))), single
 
 
-def _has_channels(network: "Network", rows: Array, targets: Array) -> bool:
-    """A label for each pixel has no channel axis to move."""
-    return targets.ndim > len(network.programs().output_shape(network, rows.shape[1:]))
+def target_rows(network: "Network", rows: Array, single: bool, targets: Array, name: str) -> Array:
+    """`targets` with the batch first, one for each of `rows`."""
+    layout = network.layout
+    if single and targets.size == 1:
+        return targets.reshape(1)
+    if single:
+        targets = np.expand_dims(targets, -1 if layout == "WHCB" else 0)
+    # A label for each pixel has no channel axis to move.
+    if layout != "BHWC" or 2 < targets.ndim > len(_output_shape(network, rows)):
+        targets = to_batch_first(targets, layout)
+    if targets.shape[:1] != rows.shape[:1]:
+        count = len(targets) if targets.ndim else "a single number"
+        hint = ' Under layout="WHCB", rows are counted along the last axis.' * (layout == "WHCB")
+        raise ValueError(f"x has {len(rows)} rows, but {name} has {count}.{hint}")
+    if not len(rows):
+        raise ValueError("x has no rows.")
+    return targets
+
+
+def _output_shape(network: "Network", rows: Array) -> Shape:
+    """Of one row's output, channels first."""
+    programs, sample = network.programs(), rows.shape[1:]
+    shape: Shape = remembered(
+        programs.shortcuts, ("shape", sample), lambda: programs.output_shape(network, sample), 512
+    )
+    return shape
 
 
 def row_weights(given: Any, rows: int) -> Array:
     weights = as_array(given, "sample_weight").astype(np.float64)
     if weights.size != rows or weights.ndim > 2:
         raise ValueError(
-            f"sample_weight needs one number for each of {rows} rows, but has shape {weights.shape}."
+            f"sample_weight needs one number for each of {rows} rows, "
+            f"but has shape {weights.shape}."
         )
     weights = weights.reshape(rows)
     for place in np.argwhere(~(np.isfinite(weights) & (weights >= 0)))[:1]:
         raise ValueError(
-            f"sample_weight holds {weights[place[0]]} at {describe_cell(place)}, but must be finite and not negative."
+            f"sample_weight holds {weights[place[0]]} at {describe_cell(place)}, "
+            "but must be finite and not negative."
         )
     return weights
 
