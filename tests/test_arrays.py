@@ -1,0 +1,202 @@
+"""Data as users hold it gives the result of clean data, or an error that names the cause."""
+
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import canter as ct
+
+TABLE = np.array([[0, 1], [1, 1], [1, 0]])
+SUMS = [[10], [11], [1]]
+
+
+def a_plus_10_b(**options):
+    return ct.Network(ct.Dense(2, 1, set_w=[[1, 10]], set_b=None), **options)
+
+
+@pytest.fixture(scope="module")
+def net():
+    return a_plus_10_b()
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("code", "?bBhHiIqQefdg")
+def test_every_real_type_in_either_byte_order(net, code, order):
+    dtype = np.dtype(code).newbyteorder(order)
+    x = TABLE.astype(dtype)
+    for _ in range(2):  # the second call takes the shortcut
+        assert_array_equal(net(x), SUMS)
+    if dtype.kind in "iu":
+        extremes = np.array([[np.iinfo(dtype).min, 0], [np.iinfo(dtype).max, 0]], dtype)
+        assert_array_equal(net(extremes), extremes[:, :1].astype(np.float32))
+
+
+def test_big_endian_floats_and_small_integers(net):
+    assert net(np.array([1.5, -2], ">f4")) == -18.5
+    assert ct.Dense(2, 1, set_w=[[1, 1]])(np.array([200, 100], np.uint8)) == 300
+
+
+def unaligned(array):
+    records = np.zeros(array.shape, [("pad", "u1"), ("value", "f8")])
+    records["value"] = array
+    return records["value"]
+
+
+def read_only(array):
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+CONTAINERS = {
+    "list": np.ndarray.tolist,
+    "tuple of arrays": tuple,
+    "fortran": np.asfortranarray,
+    "reversed": lambda a: a[::-1, ::-1].copy()[::-1, ::-1],
+    "strided": lambda a: a.repeat(3, 0).repeat(2, 1)[::3, ::2],
+    "unaligned": unaligned,
+    "read-only": read_only,
+    "objects": lambda a: a.astype(object),
+    "decimals": lambda a: [[Decimal(int(u)), Fraction(int(v))] for u, v in a],
+    "nothing masked": np.ma.masked_invalid,
+    "buffer": lambda a: memoryview(a.astype(np.float32)),
+    "pandas": pd.DataFrame,
+    "pandas mixed": lambda a: pd.DataFrame({"a": a[:, 0] > 0, "b": a[:, 1] * 1.0}),
+    "pandas nullable": lambda a: pd.DataFrame(a).convert_dtypes(),
+    "pandas categories": lambda a: pd.DataFrame(a).astype("category"),
+    "polars": pl.DataFrame,
+    "polars mixed": lambda a: pl.DataFrame({"a": a[:, 0] > 0, "b": a[:, 1] * 1.0}),
+}
+
+
+@pytest.mark.parametrize("hold", CONTAINERS.values(), ids=CONTAINERS)
+def test_containers_give_the_results_of_a_plain_array(net, hold):
+    x = hold(TABLE)
+    assert_array_equal(net(x), SUMS)
+    assert_array_equal(np.asarray(x, float), TABLE)
+
+
+@pytest.mark.parametrize("name", ["reversed", "unaligned", "pandas mixed", "polars"])
+def test_containers_as_inputs_and_targets_train_as_plain_arrays(name):
+    def trained(x):
+        net = ct.Network(ct.Dense(2, 2), seed=0)
+        net.fit(x, x, loss=ct.mse, epochs=2, batch_size=2, progress=False)
+        return net[0].weight
+
+    assert_array_equal(trained(CONTAINERS[name](TABLE)), trained(TABLE.astype(np.float32)))
+
+
+def test_strided_reversed_and_broadcast_views(net):
+    assert_array_equal(net(np.array([[0, 1, 2], [3, 4, 5]])[::-1, ::2]), [[53], [20]])
+    assert_array_equal(net(np.broadcast_to([1.0, 2.0], (3, 2))), [[21]] * 3)
+    assert_array_equal(net(np.broadcast_to([[1.0], [2.0], [3.0]], (3, 2))), [[11], [22], [33]])
+
+
+def test_rows_and_columns_of_a_table_as_single_samples(net):
+    table = np.array([[1.0, 2.0], [3.0, 4.0]])
+    assert [net(row).item() for row in (*table, *table.T, table[0, ::-1])] == [21, 43, 31, 42, 12]
+
+
+def test_a_memory_map(net, tmp_path):
+    np.save(tmp_path / "x.npy", TABLE.astype(np.int16))
+    assert_array_equal(net(np.load(tmp_path / "x.npy", mmap_mode="r")), SUMS)
+
+
+def test_any_byte_but_zero_is_true(net):
+    assert_array_equal(net((TABLE * 254).astype(np.uint8).view(bool)), SUMS)
+
+
+@pytest.fixture(params=[pd.DataFrame, pl.DataFrame])
+def frame(request):
+    return request.param
+
+
+@pytest.fixture
+def fitted(frame):
+    net, x = a_plus_10_b(), frame({"a": TABLE[:, 0], "b": TABLE[:, 1]})
+    net.fit(x, SUMS, loss=ct.mse, optimizer=ct.Descent(0), epochs=1, progress=False)
+    return net
+
+
+def test_reordered_columns_are_put_back(fitted, frame, tmp_path):
+    swapped = frame({"b": [2], "a": [1]})
+    fitted.save(tmp_path / "model")
+    for net in (fitted, fitted[:1], ct.Network(fitted, ct.relu), ct.load(tmp_path / "model")):
+        assert net(swapped) == 21
+    assert fitted(swapped, layout="BHWC") == 21
+    assert fitted(pd.Series({"b": 2, "a": 1})) == 21
+    assert fitted(pd.Series([1, 2])) == fitted([1, 2]) == 21
+    assert fitted.evaluate(swapped, [21]) == {"loss": 0}
+
+
+@pytest.mark.parametrize("names", ["ac", "a", "abc"])
+def test_other_columns_are_refused(fitted, frame, names):
+    with pytest.raises(ValueError, match=r"fitted on \['a', 'b'\]"):
+        fitted(frame({name: [1] for name in names}))
+
+
+def test_a_frame_with_the_batch_last_has_samples_for_columns():
+    net = a_plus_10_b(layout="WHCB")
+    x, y = pd.DataFrame(TABLE.T), np.transpose(SUMS)
+    net.fit(x, y, loss=ct.mse, optimizer=ct.Descent(0), epochs=1, progress=False)
+    assert_array_equal(net(x[[2, 0]]), [[1, 10]])
+
+
+BAD = {
+    "ragged": [[1, 2], [3]],
+    "a ragged row at row 0": np.array([[1, 2], [3]], object),
+    "holds text \\(": [["1", "2"]],
+    "text at row 1, column 0": pd.DataFrame({"a": [1, "many"], "b": [1, 2]}),
+    "text at row 0, column 1": pl.DataFrame({"a": [1], "b": ["x"]}),
+    "no real number at row 0, column 1: None": [[1, None]],
+    "no real number at row 1, column 0: <NA>": pd.DataFrame(
+        {"a": pd.array([True, None]), "b": [1, 2]}
+    ),
+    "complex": [[1j, 2]],
+    "no real number at row 0, column 0: 1j": np.array([[1j, 2]], object),
+    "dates": np.array([["2020-01-01", "2020-01-02"]], "M8[D]"),
+    "records": np.zeros(2, "f4,f4"),
+    "masked values, the first at row 0, column 1": np.ma.masked_equal(TABLE, 1),
+    "masked values, the first at row 1, column 0": list(np.ma.masked_equal([[0, 0], [1, 0]], 1)),
+    "sparse": scipy.sparse.csr_array(TABLE),
+    "is None": None,
+    "no real number": {"a": 1, "b": 2},
+    "no features": np.zeros((3, 0)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_bad_data_is_refused_with_its_cause(net, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        net(BAD[cause])
+    assert_array_equal(net(TABLE), SUMS)
+
+
+def test_no_rows(net):
+    none = np.zeros((0, 2))
+    assert net(none).shape == (0, 1)
+    assert net.jacobian(none).shape == (0, 1, 2)
+    for method in (net.fit, net.step, net.gradients, net.evaluate):
+        with pytest.raises(ValueError, match="no rows"):
+            method(none, np.zeros(0), loss=ct.mse)
+
+
+def test_rows_that_do_not_pair_up(net):
+    with pytest.raises(ValueError, match="x has 3 rows, but y has 2"):
+        net.gradients(TABLE, [1, 2], loss=ct.mse)
+
+
+def test_nan_stays_in_its_row(net):
+    assert_array_equal(net([[0, 1], [np.nan, 1], [1, 0]]), [[10], [np.nan], [1]])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+def test_a_bad_cell_in_training_data_is_named(net, bad):
+    with pytest.raises(ValueError, match=r"x holds .* at row 2, column 1"):
+        net.gradients([[0, 1], [1, 1], [1, bad]], SUMS, loss=ct.mse)
