@@ -29,6 +29,7 @@ SECTIONS = {
     "activators": "benchmarks.sections.activators",
     "estimators": "benchmarks.sections.estimators",
     "memory": "benchmarks.sections.memory",
+    "mpi": "benchmarks.mpi",
 }
 
 

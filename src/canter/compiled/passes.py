@@ -19,7 +19,7 @@ _FORWARD_SIZES = (1, 2, 4, 8, 16, 32, 64, 256, 2048, 16384)
 
 
 def forward_size(rows: int) -> int:
-    """The batch size to compile for. There are few, so that few programs serve any number of rows."""
+    """The batch size to compile for. There are few, so few programs serve any rows."""
     return next((size for size in _FORWARD_SIZES if size >= rows), _FORWARD_SIZES[-1])
 
 

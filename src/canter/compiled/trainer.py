@@ -27,9 +27,17 @@ class Trainer:
     """For one network, optimizer, objective and form of data. The network's lock guards it."""
 
     def __init__(
-        self, network: Layer, trace: Trace, data: Data, rows: int, objective: Objective, optimizer: Optimizer,
-        *, outputs: bool = False, bfloat16: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        network: Layer,
+        trace: Trace,
+        data: Data,
+        rows: int,
+        objective: Objective,
+        optimizer: Optimizer,
+        *,
+        outputs: bool = False,
+        bfloat16: bool = False,
+    ) -> None:
         self.settings, self.rule = Settings(), optimizer.rule()
         with traced(network, data.x.shape[1:], trace, checked=True) as (_, output):
             if trace.merges_batch and rows > 1:
@@ -50,9 +58,15 @@ class Trainer:
             optimizer.begin(self.parameters, self.rule.state)
             add_updates(optimizer, self.rule, self.parameters, gradients, self.settings)
             graph = Graph(
-                trace.dtype, output.node() if outputs else None, loss, trace.assignments, guarded=True,
-                settings=len(self.settings.columns), distributed=trace.distributed, bfloat16=bfloat16,
-            )  # fmt: skip
+                trace.dtype,
+                output.node() if outputs else None,
+                loss,
+                trace.assignments,
+                guarded=True,
+                settings=len(self.settings.columns),
+                distributed=trace.distributed,
+                bfloat16=bfloat16,
+            )
         self.program = Program.compile(graph, data.forms(), rows)
         self.frame = Frame(self.program)
         self.step_seconds = self.program.cycles / 2e9
@@ -86,7 +100,8 @@ class Trainer:
         values["setting", "lr"] = lr = rates(optimizer.lr, steps)
         if callable(optimizer.lr) and not np.all(np.isfinite(lr) & (lr >= 0)):
             raise ValueError(
-                f"The learning rate must be finite and not negative, but {optimizer.lr} gave {np.min(lr)}."
+                "The learning rate must be finite and not negative, "
+                f"but {optimizer.lr} gave {np.min(lr)}."
             )
         table = np.empty((count, 1 + len(self.settings.columns)))
         for (formula, clock), setting in self.settings.columns.items():
@@ -96,7 +111,7 @@ class Trainer:
         return table
 
     def _line(self, optimizer: Optimizer, objective: Objective, count: int) -> int:
-        """Where the next `count` steps are in `_lines`, which runs ahead while settings stay put."""
+        """Where the next steps are in `_lines`, which runs ahead while settings stay put."""
         line, unchanged = (
             optimizer.steps - self._lines_from,
             self._lines_for == (self.revision, objective.penalty),

@@ -1,4 +1,4 @@
-"""The array operations. A shape is that of one sample; a `batched` node has a value for each row."""
+"""The array operations. Shapes are those of one sample; `batched` nodes have one for each row."""
 
 import itertools
 from collections.abc import Iterable
@@ -87,7 +87,7 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Node):
-    """Inputs `(channels, *sizes)` correlated with weights `(outputs, channels / groups, *kernel)`."""
+    """`(channels, *sizes)` correlated with weights `(outputs, channels / groups, *kernel)`."""
 
     window: Window
     groups: int

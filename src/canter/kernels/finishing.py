@@ -112,7 +112,7 @@ class Finishing:
             if isinstance(access, Access) and any(map(access.index.stride, BANDS)):
                 yield (
                     access,
-                    max(access.index.stride(axis) for axis in self.nest.axes if not axis.count),
+                    max(access.index.stride(axis) for axis in self.nest.axes if not axis.limit),
                 )
 
     def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:

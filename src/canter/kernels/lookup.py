@@ -14,7 +14,7 @@ from canter.kernels.transfer import pieces
 
 @dataclass(frozen=True)
 class _Indexed:
-    """Operands: the table `[count][size]`, indices `[row][index_stride]`, values `[row][stride]`."""
+    """Operands: table `[count][size]`, indices `[row][index_stride]`, values `[row][stride]`."""
 
     count: int
     size: int

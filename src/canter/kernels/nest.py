@@ -14,7 +14,7 @@ from canter.kernels.protocol import Context
 class Axis(NamedTuple):
     name: str
     size: int
-    count: Context | None = None
+    limit: Context | None = None
     """The word that says at run time how much of `size` is in use."""
 
 
@@ -36,7 +36,7 @@ class Index:
 
     @classmethod
     def of(cls, axis: Axis) -> "Index":
-        return cls(((axis, 1),)) if axis.size != 1 or axis.count else cls()
+        return cls(((axis, 1),)) if axis.size != 1 or axis.limit else cls()
 
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
@@ -159,7 +159,7 @@ class Nest:
     @property
     def joins_parts(self) -> bool:
         """Whether it only adds up partial sums, which other cores have made."""
-        return len(self.factors) == len(self.reduced) == 1 and self.reduced[0].count is not None
+        return len(self.factors) == len(self.reduced) == 1 and self.reduced[0].limit is not None
 
     def with_leaves(self, change: Any) -> "Nest":
         """This nest with `change` applied to each indexed leaf and to each target."""
@@ -182,7 +182,7 @@ class Nest:
         nest = (
             self.with_leaves(lambda v: replace(v, index=v.index.given(places))) if places else self
         )
-        if all(axis.count or axis in self.serial for axis in axes):
+        if all(axis.limit or axis in self.serial for axis in axes):
             axes += (Axis("only", 1),)
         return replace(
             nest, axes=axes, reduced=reduced, serial=tuple(a for a in axes if a in self.serial)
@@ -194,11 +194,11 @@ def _merged(
 ) -> tuple[Axis, ...]:
     """The merged axes. `places` learns what the old ones have become."""
     runs: list[list[Axis]] = []
-    for axis in (axis for axis in axes if axis.size != 1 or axis.count):
+    for axis in (axis for axis in axes if axis.size != 1 or axis.limit):
         outer = runs[-1][-1] if runs else None
         if (
             outer
-            and not (outer.count or axis.count or outer in apart or axis in apart)
+            and not (outer.limit or axis.limit or outer in apart or axis in apart)
             and all(index.stride(outer) == index.stride(axis) * axis.size for index in indices)
         ):
             runs[-1].append(axis)

@@ -46,8 +46,8 @@ class Job(IntEnum):
     AFTER = auto()
     END = auto()
     # The caller's arrays
-    DATA = auto()
-    STRIDE = DATA + SLOTS
+    DATA = 32  # an address for each slot
+    STRIDE = DATA + SLOTS  # and the bytes from row to row
     # What came of it, on a cache line of its own
     DONE = 40
     BAD_DATA = auto()

@@ -35,7 +35,7 @@ class Stream:
 
 
 def shuffle(k: Kernel) -> None:
-    """(order, rows, epochs, seed, first epoch): a permutation for each epoch, by Fisher and Yates."""
+    """(order, rows, epochs, seed, first epoch): a Fisher-Yates permutation for each epoch."""
     address, rows, epochs, seed, first = k.arguments
     with k.loop(0, epochs) as epoch:
         order, key = k.view(address).at(epoch * rows), scramble(seed, first + epoch, 0)

@@ -6,7 +6,7 @@ from canter.codegen.values import Value
 
 
 def _unzip(a: Value, b: Value, grain: int, span: int) -> tuple[Value, Value]:
-    """In each `span` of lanes: the even grains of `a` and then of `b`; and likewise the odd ones."""
+    """In each `span` of lanes: the even grains of `a` and then of `b`; likewise the odd ones."""
 
     def picked(parity: int) -> list[int]:
         return [

@@ -75,8 +75,8 @@ def _block_numbers(site: Site) -> Iterator[dict[Axis, Integer]]:
     nest, tiling, call, k = site.nest, site.tiling, site.call, site.call.k
     counts: dict[Axis, Integer] = {}
     for axis in nest.axes:
-        if axis.count:
-            counts[axis] = call.context[axis.count].ceil_div(tiling.block[axis])
+        if axis.limit:
+            counts[axis] = call.context[axis.limit].ceil_div(tiling.block[axis])
         elif tiling.steps(axis) > tiling.block[axis]:
             counts[axis] = -(-tiling.steps(axis) // tiling.block[axis])
     numbers: dict[Axis, Integer] = dict.fromkeys(counts, 0)

@@ -107,14 +107,14 @@ def _finishing_cycles(nest: Nest, axis: Axis, lanes: int) -> float:
 def plan(nest: Nest, target: Target) -> Tiling:
     lanes = target.lanes(nest.dtype)
     finishing = {
-        axis: _finishing_cycles(nest, axis, lanes) for axis in reversed(nest.axes) if not axis.count
+        axis: _finishing_cycles(nest, axis, lanes) for axis in reversed(nest.axes) if not axis.limit
     }
     vector = min(finishing, key=finishing.__getitem__)
     if not nest.reduced:
         return Tiling(
             vector, vector, lanes, {}, _map_block(nest, vector, lanes), None, finishing[vector]
         )
-    candidates = [axis for axis in (*finishing, *nest.reduced) if not axis.count]
+    candidates = [axis for axis in (*finishing, *nest.reduced) if not axis.limit]
     models = [
         _TileModel(nest, target, lane, lane if lane in finishing else vector) for lane in candidates
     ]
@@ -132,7 +132,7 @@ def _map_block(nest: Nest, vector: Axis, lanes: int) -> dict[Axis, int]:
     block, room = {}, _MAP_BLOCK
     for axis in (vector, *(axis for axis in reversed(nest.axes) if axis != vector)):
         steps = _vectors(axis, lanes) if axis == vector else axis.size
-        block[axis] = 1 if axis.count else -(-steps // -(-steps // room))
+        block[axis] = 1 if axis.limit else -(-steps // -(-steps // room))
         room = max(room // block[axis], 1)
     return block
 
@@ -162,7 +162,7 @@ class _TileModel:
         self.extent = {axis: axis.size for axis in nest.axes + nest.reduced}
         self.extent[lane] = _vectors(lane, self.lanes)
         # Outermost panels are what threads take whole, to keep each in one core's cache.
-        shared = nest.axes[0] if nest.axes[0].count else None
+        shared = nest.axes[0] if nest.axes[0].limit else None
         self.moving = [axis for axis in nest.axes if self.extent[axis] > 1]
         self.free = [axis for axis in self.moving if axis != shared]
         self.depth = math.prod(self.extent[axis] for axis in nest.reduced)
@@ -201,7 +201,7 @@ class _TileModel:
             )
             for size in range(2, min(room, extent, gathered) + 1):
                 # Panels beyond those in use may be computed, but none beyond those that exist.
-                if extent % size == 0 if axis.count else size == -(-extent // -(-extent // size)):
+                if extent % size == 0 if axis.limit else size == -(-extent // -(-extent // size)):
                     yield from self._extend(tile | {axis: size}, free[place + 1 :], room // size)
 
     def _distinct(self, tile: dict[Axis, int]) -> list[int]:
@@ -269,7 +269,7 @@ def _crowding(index: Index, tile: dict[Axis, int], size: int) -> int:
 
 
 def _touched(index: Index, lengths: dict[Axis, int], line: int) -> float:
-    """About how many elements lie in the cache lines that `index` meets. Sliding windows overlap."""
+    """About how many elements lie in the lines that `index` meets. Sliding windows overlap."""
     count, span = 1.0, 1
     for stride, length in sorted(
         (abs(stride), lengths.get(axis, 1)) for axis, stride in index.terms

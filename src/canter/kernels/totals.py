@@ -17,6 +17,7 @@ from canter.memory import CACHE_LINE
 
 Point = dict[Axis, int]
 _TURNS_AHEAD = 12
+_RUN = 256
 
 
 class Totals:
@@ -83,20 +84,42 @@ class Totals:
 
     def _tile(self, cursor: Cursor) -> list[Value]:
         """The total of each point of the tile at `cursor`, still spread over the lanes."""
+        return self._sweep(self.order, cursor, self._empty())
+
+    def _empty(self) -> list[Value]:
         start = 0 if self.nest.combine == "add" else -math.inf
-        empty = self.k.constant(start, self.nest.dtype, self.tiling.width(self.tiling.lane))
-        return self._sweep(self.order, cursor, [empty] * len(self.points))
+        width = self.tiling.width(self.tiling.lane)
+        return [self.k.constant(start, self.nest.dtype, width)] * len(self.points)
+
+    def _run_length(self, axes: list[Axis]) -> int | None:
+        """A long float32 sum drifts, so it is taken in runs: of so many turns of the first axis."""
+        if self.nest.combine != "add" or self.nest.dtype.itemsize > 4:
+            return None
+        depth, inner, here = (
+            math.prod(axis.size // self._step(axis) for axis in part)
+            for part in (self.order, axes[1:], axes)
+        )
+        return _RUN // max(inner, 1) if depth > 4 * _RUN and inner <= _RUN < here else None
 
     def _sweep(self, axes: list[Axis], cursor: Cursor, totals: list[Value]) -> list[Value]:
         if not axes:
             return self._add_terms(cursor, totals)
-        axis, step = axes[0], self._step(axes[0])
-        count = self.site.call.context[axis.count] if axis.count else axis.size // step
+        axis, step, length = axes[0], self._step(axes[0]), self._run_length(axes)
+        count = self.site.call.context[axis.limit] if axis.limit else axis.size // step
 
         def turn(number: Integer, totals: list[Value]) -> list[Value]:
             return self._sweep(axes[1:], cursor.moved(axis, number * step), totals)
 
-        if isinstance(count, Value) or count > 1:
+        def run(number: Value, totals: list[Value]) -> list[Value]:
+            assert length
+            first = number * length
+            turns = (count - first).at_most(length)
+            parts = self.k.fold(turns, self._empty(), lambda n, parts: turn(first + n, parts))
+            return list(map(operator.add, totals, parts))
+
+        if length:
+            totals = self.k.fold((count + length - 1) // length, totals, run)
+        elif isinstance(count, Value) or count > 1:
             totals = self.k.fold(count, totals, turn)
         elif count:
             totals = turn(0, totals)
@@ -121,7 +144,7 @@ class Totals:
                     reader.view(factor, cursor).at(offset).prefetch()
 
     def _needed_soon(self, index: Index) -> Iterable[int]:
-        """Offsets to ask for early, as they come from afar in strides that the core cannot foresee."""
+        """Offsets to ask for early: they come from afar, in strides that are not foreseen."""
         inner, line = self.order[-1], CACHE_LINE // self.nest.dtype.itemsize
         offsets = [Cursor({}, point).displacement(index) - index.offset for point in self.points]
         if self.nest.joins_parts:

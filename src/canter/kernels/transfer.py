@@ -41,7 +41,7 @@ def _decode(view: View, dtype: DType, width: int) -> Value:
         bits = bits.call("bswap")
     if (dtype.kind, size) == ("f", 2):
         return _widen_half(bits.to(UINT32))
-    return bits if dtype.kind == "b" else bits.bits_as(dtype.newbyteorder("="))
+    return (bits > 0).to(_BYTE) if dtype.kind == "b" else bits.bits_as(dtype.newbyteorder("="))
 
 
 def _widen_half(bits: Value) -> Value:
@@ -168,7 +168,7 @@ class Elementwise:
 
         def compute(starts: list[Value], width: int) -> None:
             inputs = [source.at(start).load(width) for start in starts]
-            (results,) = formula.emit(k, width, [lambda _, x=x: x for x in inputs])  # type: ignore[misc]
+            (results,) = formula.emit(k, width, [lambda _, x=x: x for x in inputs])
             for start, result in zip(starts, results):
                 target.at(start).store(result)
 

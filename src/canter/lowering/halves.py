@@ -21,7 +21,7 @@ def pays(b: Builder, weight_shape: tuple[int, ...]) -> bool:
 def halve(b: Builder, stage: Stage) -> None:
     """Let the product in the latest `stage` take two terms at a time, if their number is even."""
     summed = stage.reduced[-1]
-    if summed.size % 2 or summed.count:
+    if summed.size % 2 or summed.limit:
         return
     pair = Axis("pair", summed.size // 2)
     b.work.pop()

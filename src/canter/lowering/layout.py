@@ -24,10 +24,6 @@ class Buffer:
     zeroed: bool = False
     """It starts as zeros, and no other buffer shares its memory."""
 
-    @classmethod
-    def of(cls, array: Array) -> "Buffer":
-        return cls(array.size, array.dtype, Space.COMMON, array)
-
     @property
     def operand(self) -> Operand:
         return Operand(self.size, self.dtype, self.space)
@@ -46,6 +42,11 @@ class Layout:
     offset: int = 0
     zeros: Padding = ()
     """The margins around the axes after the first that are known to hold zeros."""
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        buffer = Buffer(array.size, array.dtype, Space.COMMON, array)
+        return cls(buffer, array.shape, strides_of(array.shape))
 
     def at(self, row: Row, coordinates: Sequence[Index]) -> Access:
         """Coordinates of a larger shape broadcast."""

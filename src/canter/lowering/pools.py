@@ -79,7 +79,7 @@ def _(node: nodes.Pool, b: Builder) -> None:
 def _(node: nodes.Winner, b: Builder) -> None:
     (pool,) = node.inputs
     assert isinstance(pool, nodes.Pool)
-    a, stage = _Axes(pool), b.work[b.writers[b.layout(pool).buffer]]
+    a, stage = _Axes(pool), b.writer(b.layout(pool))
     x = a.candidate(b)
 
     def ranks(best: Expr) -> Expr:

@@ -48,7 +48,7 @@ class Sliding:
 
 
 class _Axes:
-    """In each group, `y[output, places] += x[channel, places + taps] * w[output, channel, taps]`."""
+    """In each group, y[output, places] += x[channel, places + taps] w[output, channel, taps]."""
 
     def __init__(self, node: nodes.Product, sizes: Shape | None = None) -> None:
         outputs, channels = node.inputs[1].shape[:2]
@@ -171,7 +171,7 @@ def _(node: nodes.InputGradient, b: Builder) -> None:
 
 
 def _spread_out(b: Builder, weight: Layout) -> Layout:
-    """A copy with longer rows, where a column is read again and again but cannot stay in the cache."""
+    """A copy with longer rows, where a column is read often but could not stay in the cache."""
     size, (outputs, *rest) = weight.buffer.dtype.itemsize, weight.shape
     crowded = (
         weight.strides[0] * size % 2048 == 0 and weight.buffer.size * size > b.target.second_cache

@@ -1,23 +1,24 @@
 """How each operation that slides no window is computed."""
 
 import math
-from dataclasses import replace
 from functools import singledispatch
 
 from canter.formula.expr import ZERO, Expr, replace_leaves
 from canter.graph import nodes
 from canter.graph.nodes import Node
 from canter.kernels.lookup import Lookup, LookupGradient
-from canter.kernels.nest import SHARD, Axis, Index
+from canter.kernels.nest import Axis, Index
+from canter.lowering import sums
 from canter.lowering.builder import Builder
 from canter.lowering.feeds import Feed
-from canter.lowering.layout import Layout, squeezed
+from canter.lowering.layout import Buffer, Layout, squeezed
 from canter.lowering.tasks import Stage, is_short
+from canter.memory import Shape
 
 
 @singledispatch
 def lower(node: Node, b: Builder) -> None:
-    """Add the work that computes `node`. Nodes without inputs are placed when they are first read."""
+    """Add the work that computes `node`."""
     assert not node.inputs or isinstance(node, nodes.Noise), f"no rule for {node}"
 
 
@@ -34,7 +35,7 @@ def _spelled_out(b: Builder, stage: Stage, formula: Expr, coordinates: list[Inde
 
 @lower.register
 def _(node: nodes.Map, b: Builder) -> None:
-    stage = b.host(node, node.inputs)
+    stage = b.host(node)
     b.define(stage, node, _spelled_out(b, stage, node.formula, stage.at(node.shape)))
 
 
@@ -44,7 +45,7 @@ def _(node: nodes.Reduce, b: Builder) -> None:
     axes = {place: Axis(f"reduced {place}", size) for place, (size, kept) in pairs if size != kept}
     reduced = b.loops(list(axes.values()), node.over_batch)
     joins = not node.over_batch and is_short(reduced, node.formula)
-    stage = b.host(node, node.inputs) if joins else b.stage(node)
+    stage = b.host(node) if joins else b.stage(node)
     coordinates = [
         Index.of(axes[place]) if place in axes else c
         for place, c in enumerate(stage.at(node.shape))
@@ -64,7 +65,7 @@ def _(node: Node, b: Builder) -> None:
     view = layout.reshaped(node.shape) or b.dense(layout).reshaped(node.shape)
     assert view
     b.layouts[node] = view
-    stage = b.work[b.writers[view.buffer]] if view.buffer in b.writers else None
+    stage = b.writer(view)
     if isinstance(stage, Stage) and source in stage.values and squeezed(node.shape) == stage.shape:
         stage.values[node] = stage.values[source]
 
@@ -102,52 +103,29 @@ def _joined(b: Builder, node: Node, parts: list[Layout]) -> Layout:
     return whole
 
 
-def _indexed(
-    b: Builder, indices: Node, table: tuple[int, ...], values: Layout
-) -> tuple[Layout, list[int]]:
-    """The indices in memory, and the description that both table kernels share."""
-    count, size = table
-    if (indices, count) not in b.indices:
-        b.indices[indices, count] = b.gather(b.feeds[indices], count)
-    rows = b.indices[indices, count]
+def _table_work(
+    b: Builder, indices: Node, table: Shape, values: Layout
+) -> tuple[list[Buffer], list[int]]:
+    """The operands but for the table, and the sizes, which both table kernels share."""
+    rows = b.indices(indices, table[0])
     strides = rows.row_strides[1], values.row_strides[1]
-    return rows, [
-        count,
-        size,
-        math.prod(indices.shape),
-        *strides,
-        b.batching.chunk,
-        b.batching.panel,
-    ]
+    sizes = [*table, math.prod(indices.shape), *strides, b.batching.chunk, b.batching.panel]
+    return [rows.buffer, values.buffer], sizes
 
 
 @lower.register
 def _(node: nodes.Lookup, b: Builder) -> None:
-    table, values = b.dense(b.layout(node.inputs[0])), b.allocate(node.shape, True, in_lanes=False)
-    indices, description = _indexed(b, node.inputs[1], table.shape, values)
-    b.call(
-        "Lookup", Lookup(*description), [table.buffer, indices.buffer, values.buffer], values.buffer
-    )
-    b.in_rows[node] = values
-    b.layouts[node] = b.from_rows(values)
+    table, values = b.dense(b.layout(node.inputs[0])), b.allocate_rows(node.shape)
+    buffers, sizes = _table_work(b, node.inputs[1], table.shape, values)
+    b.call("Lookup", Lookup(*sizes), [table.buffer, *buffers], values.buffer)
+    b.in_rows[node], b.layouts[node] = values, b.turned(values, to_panels=True)
 
 
 @lower.register
 def _(node: nodes.LookupGradient, b: Builder) -> None:
-    values, partial = b.rows(node.inputs[0]), b.partial_sums(node.shape, b.batching.shards)
-    indices, description = _indexed(b, node.inputs[1], node.shape, values)
-    stage = b.open("clear", node.shape, False)
-    here = [Index.of(SHARD), *stage.at(node.shape)]
-    b.store(stage, partial, b.continued(partial.at(b.row, here), ZERO), here)
-    routine = LookupGradient(*description, shard_stride=partial.strides[0])
-    b.call(
-        "LookupGradient", routine, [partial.buffer, indices.buffer, values.buffer], partial.buffer
-    )
-    if b.batching.chunks > 1:
-        stage, total = b.add_shards(partial)
-    else:
-        stage = b.open("LookupGradient", node.shape, False)
-        total = b.element(
-            replace(partial, shape=node.shape, strides=partial.strides[1:]), stage.at(node.shape)
-        )
+    buffers, sizes = _table_work(b, node.inputs[1], node.shape, b.rows(node.inputs[0]))
+    parts = sums.for_shard(b, b.open("clear", node.shape, False), node.shape, ZERO)
+    routine = LookupGradient(*sizes, *parts.strides[:1])
+    b.call("LookupGradient", routine, [parts.buffer, *buffers], parts.buffer)
+    stage, total = sums.over_shards(b, parts)
     b.hold(stage, node, total)

@@ -48,7 +48,7 @@ class Task:
 def is_short(axes: Sequence[Axis], term: Expr) -> bool:
     """Whether a reduction is better written out than looped."""
     count = prod(axis.size for axis in axes)
-    fixed = not any(axis.count for axis in axes)
+    fixed = not any(axis.limit for axis in axes)
     return (
         fixed and count <= _UNROLLED_TERMS and count * operation_count(term) <= _UNROLLED_OPERATIONS
     )
@@ -92,7 +92,7 @@ class Stage:
         self, axes: Sequence[Axis], term: Expr, combine: Literal["add", "max"] = "add"
     ) -> Expr:
         """The sum or maximum of `term` over `axes`, as the stage's one reduction."""
-        if all(axis.size == 1 and not axis.count for axis in axes):
+        if all(axis.size == 1 and not axis.limit for axis in axes):
             return term
         self.reduced, self.update, self.combine = tuple(axes), apply(combine, TOTAL, term), combine
         return TOTAL

@@ -73,7 +73,7 @@ class Tiles:
         return [Axis(f"tile {n}", count) for n, count in enumerate(self.band or self.counts)]
 
     def banded(self, b: Builder, channels: int, least: int) -> "Tiles":
-        """With the largest band of `least` tiles or more for which so many `channels` fit the cache."""
+        """With the largest band of `least` tiles or more whose `channels` fit the cache."""
         *rows, columns = self.counts
         options = [(*[1] * len(rows), n) for n in _divisors(columns)]
         options += [(n, columns) for count in rows for n in _divisors(count)]

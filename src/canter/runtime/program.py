@@ -75,7 +75,7 @@ class Frame:
         self.pace, self.cap, self.checked = program.pace, cores.cap, program.target.checked
         self.runtime, self.enter = runtime(), runtime().enter
         self.job = allocate((Job.SIZE,), np.int64)
-        self.words = memoryview(self.job)
+        self.words = self.job.data
         self.join: Join | None = None
         self.failure: BaseException | None = None
         self._kept: list[object] = [program.functions]
