@@ -15,7 +15,8 @@ from canter.kernels.protocol import Instruction, Job
 from canter.kernels.tiles import Tiled
 from canter.network import Network
 from canter.runtime.compiler import emit
-from canter.runtime.program import Frame, Program, signature
+from canter.runtime.plans import signature
+from canter.runtime.program import Frame, Program
 from canter.training import edge
 from canter.training.options import wants_bfloat16
 
@@ -52,7 +53,7 @@ def graph(network: Network, *data: Any, **options: Any) -> str:
 def code(network: Network, *data: Any, assembly: bool = False, **options: Any) -> str:
     """The kernels' LLVM IR, or their assembly."""
     program = _prepare(network, *data, **options)[0]
-    module = emit(map(signature, program.functions), program.target)
+    module = emit(map(signature, program.plan.functions), program.plan.target)
     return module.assembly() if assembly else str(module)
 
 
@@ -72,11 +73,11 @@ def profile(network: Network, *data: Any, seconds: float = 0.3, **options: Any) 
     whole = 1e6 * (perf_counter() - start) / runs
     times, ticks[:] = ticks * (whole / ticks.sum()), 0
     lines = [
-        f"{whole:.2f} µs, shared out by clock ticks; {program.lowered.batching}",
+        f"{whole:.2f} µs, shared out by clock ticks; {program.plan.batching}",
         "   wait    work",
     ]
-    for entry, (waiting, working) in zip(program.entries, times):
+    for entry, (waiting, working) in zip(program.plan.entries, times):
         routine = entry.task.routine
-        loops = routine.describe(program.target) if isinstance(routine, Tiled) else ""
+        loops = routine.describe(program.plan.target) if isinstance(routine, Tiled) else ""
         lines.append(f"{waiting:7.2f} {working:7.2f}  {entry.task.label:15} {loops}".rstrip())
     return "\n".join(lines)

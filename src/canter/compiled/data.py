@@ -59,7 +59,7 @@ class Data:
 
 def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
     """Raise an error that names the first cell which the program's kernels refuse."""
-    for feed in program.lowered.feeds:
+    for feed in program.plan.lowered.feeds:
         array = data.slots[feed.source.slot]
         for rows in data.blocks(array) if feed.valid else ():
             block = array[rows]

@@ -51,8 +51,8 @@ class Pass:
     @property
     def stretch(self) -> int:
         """The rows for one native call."""
-        chunk = self.program.lowered.batching.chunk
-        affordable = int(self.rows * _CALL_CYCLES / (self.program.cycles + 1))
+        chunk = self.program.plan.batching.chunk
+        affordable = int(self.rows * _CALL_CYCLES / (self.program.plan.cycles + 1))
         return min(self.rows, round_up(affordable + 1, 2 * chunk))
 
     def run(

@@ -69,7 +69,7 @@ class Trainer:
             )
         self.program = Program.compile(graph, data.forms(), rows)
         self.frame = Frame(self.program)
-        self.step_seconds = self.program.cycles / 2e9
+        self.step_seconds = self.program.plan.cycles / 2e9
         self.revision, self._structure = optimizer.revision, self._structure_of(optimizer)
         self._lines = np.empty((0, 0))
         self._lines_from = self._lines_address = 0
@@ -144,8 +144,8 @@ class Trainer:
 
     def stretch(self) -> tuple[int, int]:
         """The most steps for the next native call, and its threads."""
-        threads = self.program.pace.threads()
-        seconds = self.program.pace.longest_call()
+        threads = self.program.plan.pace.threads()
+        seconds = self.program.plan.pace.longest_call()
         return min(max(int(seconds / self.step_seconds), 1), _MOST_STEPS), threads
 
     def prepare(

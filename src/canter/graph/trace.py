@@ -57,6 +57,11 @@ class Graph:
         roots = [root for root in (self.output, self.loss) if root]
         return ancestry([*roots, *self.assignments.values()])
 
+    def stored(self) -> list[Stored]:
+        """All that it reads or assigns, in a fixed order."""
+        everything = dict.fromkeys([*self.nodes(), *self.assignments])
+        return [node for node in everything if isinstance(node, Stored)]
+
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 

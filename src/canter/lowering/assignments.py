@@ -28,7 +28,7 @@ def assign(b: Builder, targets: Mapping[Layout, Node], after: Moment | None = No
     """No target is written before the work `after` is done, or while its old values are needed."""
     sources = {target: b.layout(value) for target, value in targets.items()}
     for target, source in sources.items():
-        if source.buffer.array is not None:  # it might be overwritten itself
+        if not source.buffer.is_scratch:  # it might be overwritten itself
             sources[target] = b.copy(source, b.allocate(source.shape, False))
     earliest = (after[0], after[1] + 1) if after else (b.last_phase, 0)
     last_read = _last_reads(b)

@@ -56,8 +56,13 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
     windows = (node.window for node in order if isinstance(node, nodes.Product | nodes.Pool))
     # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
     widths = [1] if any(window.kernel for window in windows) else [4, 2, 3, 1]
-    # In a dense layer, a tile of one vector has to load a weight for each multiplication.
-    width = min(widths, key=lambda v: round_up(size, v * lanes) * (1.15 if v == 1 else 1))
+
+    def effort(width: int) -> float:
+        """The rows computed in all, and by the busiest thread. A narrow tile loads more weights."""
+        busiest = round_up(size, width * lanes) * rows / size
+        return (round_up(rows, width * lanes) + busiest) * (1.15 if width == 1 else 1)
+
+    width = min(widths, key=effort)
     panels = -(-size // (width * lanes))
     chunks = -(-rows // (panels * width * lanes))
     return Batching(

@@ -44,6 +44,7 @@ class Builder(Worklist):
         """Reading the caller's arrays comes before all other work."""
         self.gathered: list[Feed] = []
         self._copies: dict[tuple[Node, Padding | int], Layout] = {}
+        self._stored = {node: number for number, node in enumerate(graph.stored())}
         self._settings = Buffer(1 + graph.settings, FLOAT64, Space.STEP)
 
     # Reading nodes
@@ -56,7 +57,7 @@ class Builder(Worklist):
             self.layouts[node], tasks = self.turning(self.rows(node), to_panels=True)
             self.feeding += tasks
         elif isinstance(node, nodes.Stored):
-            self.layouts[node] = Layout.of(node.array)
+            self.layouts[node] = Layout.of(node.array, self._stored[node])
         elif isinstance(node, nodes.Constant):
             self.layouts[node] = self.constant(node.values)
         else:

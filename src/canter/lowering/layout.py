@@ -19,10 +19,15 @@ class Buffer:
     size: int
     dtype: DType
     space: Space
-    array: Array | None = None
-    """The memory, if it is not scratch."""
+    stored: int | None = None
+    """Its number in `Graph.stored`, if it is one of those."""
+    constant: Array | None = None
     zeroed: bool = False
     """It starts as zeros, and no other buffer shares its memory."""
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.stored is None and self.constant is None
 
     @property
     def operand(self) -> Operand:
@@ -44,8 +49,10 @@ class Layout:
     """The margins around the axes after the first that are known to hold zeros."""
 
     @classmethod
-    def of(cls, array: Array) -> "Layout":
-        buffer = Buffer(array.size, array.dtype, Space.COMMON, array)
+    def of(cls, array: Array, stored: int | None = None) -> "Layout":
+        """For a stored array with that number, or else for a constant."""
+        constant = array if stored is None else None
+        buffer = Buffer(array.size, array.dtype, Space.COMMON, stored, constant)
         return cls(buffer, array.shape, strides_of(array.shape))
 
     def at(self, row: Row, coordinates: Sequence[Index]) -> Access:

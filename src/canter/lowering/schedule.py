@@ -45,7 +45,7 @@ def schedule(lowered: Lowered, target: Target) -> list[Entry]:
 
 
 def _commits(task: Task) -> bool:
-    return any(buffer.array is not None for buffer in task.writes)
+    return any(buffer.stored is not None for buffer in task.writes)
 
 
 def _with_meetings(tasks: list[Task], lowered: Lowered, target: Target) -> list[Entry]:
@@ -86,7 +86,7 @@ def place_scratch(
     # Sums that processes join come first, and so lie side by side.
     for entry in sorted(entries, key=lambda entry: entry.task.routine is not None):
         for buffer in entry.task.buffers:
-            if buffer.space is space and buffer.array is None:
+            if buffer.space is space and buffer.is_scratch:
                 lasting = (
                     buffer.zeroed or space is not Space.TEAM or entry.task.phase != Phase.SWEEP
                 )

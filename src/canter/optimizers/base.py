@@ -108,6 +108,7 @@ class Optimizer:
         return optimizer
 
     def _start(self) -> None:
+        self.lr: Any
         self.steps: Any = 0
         """The updates made so far. Inside `update`, the parameter's own, counting this one."""
         self.memory: dict[Parameter, Memory] = {}

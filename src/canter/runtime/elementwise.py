@@ -11,6 +11,7 @@ from canter.lowering.batching import Batching
 from canter.lowering.lower import Lowered
 from canter.lowering.tasks import Phase, Task
 from canter.memory import Array
+from canter.runtime.plans import Plan
 from canter.runtime.program import Program
 
 _ROWS = int(Job.ROWS)
@@ -26,7 +27,7 @@ class Mapper:
         routine = Elementwise(formula, dtype)
         self.shared_size = int(_SHARED_CYCLES / routine.element_cycles(target))
         lowered = Lowered(_WHOLE, [Task("map", Phase.SWEEP, routine, [], set())])
-        self.small, self.large = Program(lowered, target, 0), Program(lowered, target, 1e9)
+        self.small, self.large = (Program(Plan(lowered, target, cycles)) for cycles in (0, 1e9))
 
     def __call__(self, x: Array) -> Array:
         """`x` has this mapper's type, at least one axis, and C order."""

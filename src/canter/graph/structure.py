@@ -1,0 +1,41 @@
+"""What a graph computes, apart from which weights it computes with."""
+
+from collections.abc import Hashable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from canter.formula.expr import Expr, walk
+from canter.graph.nodes import Node, Stored
+from canter.graph.trace import Graph
+
+
+def structure(graph: Graph) -> Hashable:
+    """Equal for graphs that differ only in the arrays of `Graph.stored`. It keeps no node alive."""
+    order = graph.nodes()
+    numbers = {
+        node: number for number, node in enumerate(dict.fromkeys([*order, *graph.assignments]))
+    }
+
+    def plain(value: Any) -> Hashable:
+        match value:
+            case Node():
+                return numbers.get(value) if value in numbers else described(value)
+            case Expr():
+                steps = {expr: number for number, expr in enumerate(walk(value))}
+                return tuple((e.op, plain(e.value), *map(steps.get, e.args)) for e in steps)
+            case np.ndarray():
+                return value.shape, value.tobytes()
+            case float():
+                return value.hex()
+            case tuple() | dict():
+                return tuple(map(plain, value.items() if isinstance(value, dict) else value))
+        return value  # type: ignore[no-any-return]
+
+    def described(item: Node | Graph) -> Hashable:
+        if isinstance(item, Stored):
+            return Stored, item.shape, item.array.dtype
+        return type(item), *(plain(getattr(item, f.name)) for f in fields(item) if f.init)
+
+    return described(graph), *map(described, numbers)
