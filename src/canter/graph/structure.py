@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.formula.expr import Expr, walk
-from canter.graph.nodes import Node, Stored
+from canter.graph.nodes import Node, Pool, Product, Stored
 from canter.graph.trace import Graph
 
 
@@ -20,8 +20,10 @@ def structure(graph: Graph) -> Hashable:
 
     def plain(value: Any) -> Hashable:
         match value:
-            case Node():
-                return numbers.get(value) if value in numbers else described(value)
+            case Node() if value in numbers:
+                return numbers[value]
+            case Product() | Pool():  # only its gradient is needed
+                return value.window, getattr(value, "kind", None), *(n.shape for n in value.inputs)
             case Expr():
                 steps = {expr: number for number, expr in enumerate(walk(value))}
                 return tuple((e.op, plain(e.value), *map(steps.get, e.args)) for e in steps)
