@@ -1,7 +1,10 @@
 """`Network`: its layers, its edge in each layout, its derivatives, and its compiled programs."""
 
+import multiprocessing
+import os
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -255,6 +258,30 @@ def test_evaluate_gives_the_loss_and_each_metric():
     net = ct.Network(ct.Dense(2, 2, set_w=np.eye(2)))
     scores = net.evaluate([[0, 1], [1, 0]], [1, 1], loss="cross_entropy", metrics=["accuracy"])
     assert scores == pytest.approx({"loss": np.log(1 + np.e) - 0.5, "accuracy": 0.5})
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_a_thread_draws_weights_in_a_step_can_train():
+    drawing, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+    def slowly(shape):
+        if os.getpid() == parent:
+            drawing.set()
+            forked.wait()
+        return np.ones(shape)
+
+    net = ct.Network(ct.Dense(None, 2, set_w=slowly))
+    thread = threading.Thread(target=net.step, args=(X, Y, ct.mse))
+    child = multiprocessing.get_context("fork").Process(target=net.step, args=(X, Y, ct.mse))
+    thread.start()
+    drawing.wait()
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
 
 
 # Layouts

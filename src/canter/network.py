@@ -2,7 +2,6 @@
 
 import operator
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, cast, overload
 
@@ -19,6 +18,7 @@ from canter.kernels.protocol import Job
 from canter.layers.base import Changes, Home, Layer
 from canter.layers.containers import Chain, as_layer
 from canter.layers.shapes import Flatten
+from canter.locks import new_lock
 from canter.memory import Array, Shape
 from canter.metrics import Metric
 from canter.optimizers.base import Optimizer
@@ -96,7 +96,7 @@ class Network(Chain):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._lock, self._programs = threading.RLock(), Programs(self.dtype, self.layout)
+        self._lock, self._programs = new_lock(), Programs(self.dtype, self.layout)
         self._checked = -1
         self._seen: list[tuple[Layer, int]] | None = None
         self._whole = self._standing

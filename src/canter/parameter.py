@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,12 @@ from canter.arrays import as_array
 from canter.graph.nodes import Stored
 from canter.graph.tensor import Tensor
 from canter.graph.trace import active
+from canter.locks import new_lock
 from canter.memory import Array, Shape, allocate_copy
 
 Initial = str | Callable[[Shape], ArrayLike] | ArrayLike
 
-_drawing = threading.RLock()
+_drawing = new_lock()
 
 
 class Parameter:

@@ -7,12 +7,10 @@ from typing import Any
 
 from canter.compiled.graphs import Objective
 from canter.files import classes, container
-from canter.files.container import refusing as refusing
+from canter.files.container import refusing
 from canter.files.decoding import Decoder
 from canter.files.encoding import Encoder
-from canter.files.state import decode_state as decode_state
-from canter.files.state import encode_state as encode_state
-from canter.files.state import keyed_state
+from canter.files.state import decode_state, encode_state, keyed_state
 from canter.layers.base import Layer
 from canter.memory import Array
 from canter.network import Network

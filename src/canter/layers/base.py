@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active, is_tracing
 from canter.layers import limits
 from canter.layers.fields import initializers_of, shown
+from canter.locks import new_lock
 from canter.memory import Array, Shape
 from canter.parameter import Parameter
 
@@ -22,7 +22,7 @@ USER_LAYERS: dict[tuple[str, str], type["Layer"]] = {}
 
 _INFERRED = ("inputs", "features")
 _revisions = itertools.count(1)
-_building = threading.RLock()
+_building = new_lock()
 
 
 class Changes:

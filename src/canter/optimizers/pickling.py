@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from canter.files.errors import Unsaved
+
 _PICKLERS = ("cloudpickle", "joblib.externals.cloudpickle")
 """Dask and joblib send lambdas to their workers with these, and the workers need them."""
 
@@ -42,8 +44,6 @@ def _same(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _restored(dumped: bytes | None) -> Any:
-    from canter.files.objects import Unsaved
-
     try:
         return pickle.loads(dumped) if dumped else Unsaved("The optimizer's lr")
     except ImportError:
