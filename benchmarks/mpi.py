@@ -78,12 +78,15 @@ def sum_arrays(folder: Path, rank: int, ranks: int, size: int) -> Callable[[], f
     import numpy as np
     from mpi4py import MPI
 
-    array = np.zeros(size // 4, np.float32)
+    from canter.interop.sums import Sums
+
+    array, one_host = np.zeros(size // 4, np.float32), "MPIR_CVAR_NOLOCAL" not in os.environ
+    sums = Sums(MPI.COMM_WORLD, one_host)
 
     def once() -> float:
         MPI.COMM_WORLD.Barrier()
         start = perf_counter()
-        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+        sums.add(array)
         return perf_counter() - start
 
     return lambda: median(once() for _ in range(50))

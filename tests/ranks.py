@@ -4,7 +4,9 @@ import faulthandler
 import os
 import signal
 import sys
+from contextlib import closing
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from trainees import batches, bits, classes, cut_native_calls, line, plain, stat
 
 import canter as ct
 from canter.codegen import target
-from canter.interop import mpi
+from canter.interop import mpi, sums
 from canter.runtime import cores
 from canter.training import checkpoints, divergence, progress
 
@@ -75,11 +77,21 @@ def equal_one_process(folder):
     match(*regress(RANK, X, Y, comm=COMM), *regress(0, *joined(SHARDS)))
 
 
+def add_arrays(folder):
+    for one_host in (False, True):
+        with closing(sums.Sums(COMM, one_host)) as adding:
+            for size, dtype in product([1, 4097, 65_536, 65_537, 200_003], ["f4", "f8"]):
+                every = np.random.default_rng(size).random((COMM.size, size)).astype(dtype)
+                adding.add(array := every[RANK].copy())
+                np.testing.assert_allclose(array, every.sum(0), 4 * np.finfo(dtype).eps)
+                everywhere_the_same(array.tobytes())
+
+
 def large_batches_on_threads(folder):
     """Batches pass in chunks, with every access checked, and a rank runs out of rows early."""
     patch, random = pytest.MonkeyPatch(), np.random.default_rng(0)
     patch.setattr(cores, "insist", True)
-    patch.setattr(mpi.Ranks, "_share_of_cores", lambda _: 1 + 2 * RANK)
+    patch.setattr(mpi, "_share_of_cores", lambda _: 1 + 2 * RANK)
     ct.set_threads(3)
     x, y = random.standard_normal((4500, 1, 6, 6)), random.integers(3, size=4500)
     mine = slice(1500, None) if RANK else slice(1500)

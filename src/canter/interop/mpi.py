@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -18,14 +18,13 @@ from canter.compiled.data import DataError
 from canter.extras import require
 from canter.files.errors import ModelFileError
 from canter.files.state import decode_state, encode_state
+from canter.interop.sums import MPI, Sums
 from canter.layers.normalization import Standardize
 from canter.memory import Array
 from canter.network import Network
 from canter.runtime import cores
 from canter.training.company import ALONE, Company
 from canter.training.standing import Snapshot
-
-MPI = require("mpi4py.MPI", "mpi")
 
 T = TypeVar("T")
 
@@ -55,11 +54,15 @@ class Ranks(Company):
         with ExitStack() as exits:
             exits.enter_context(_deferring_signals(self._signals))
             # Separate channels, so that neither the user's messages nor sums are mistaken for talk.
-            self._talk, self._sums = self._given.Dup(), self._given.Dup()
+            self._talk = self._given.Dup()
             exits.callback(self._talk.Free)
-            exits.callback(self._sums.Free)
+            neighbours = self._talk.Split_type(MPI.COMM_TYPE_SHARED)
+            exits.callback(neighbours.Free)
+            self._sums = exits.enter_context(
+                closing(Sums(self._given, neighbours.size == self.size))
+            )
             exits.callback(cores.set_threads, cores.cap)
-            cores.set_threads(min(cores.cap, self._share_of_cores()))
+            cores.set_threads(min(cores.cap, _share_of_cores(neighbours)))
             self._exits = exits.pop_all()
         return self
 
@@ -69,18 +72,6 @@ class Ranks(Company):
                 self._exchange(None)
             elif not self._all_know:
                 self._tell(error)
-
-    def _share_of_cores(self) -> int:
-        affinity = getattr(os, "sched_getaffinity", None)
-        host, own = (
-            MPI.Get_processor_name(),
-            affinity(0) if affinity else range(os.cpu_count() or 1),
-        )
-        places = self._talk.allgather((host, set(own)))
-        sharing = sum(name == host and not cpus.isdisjoint(own) for name, cpus in places)
-        # That variable is meant for each process, and a container's quota for all of them.
-        usable = len(own) if "OMP_NUM_THREADS" in os.environ else cores.available()
-        return max(usable // int(sharing), 1)
 
     def gather(self, value: T) -> list[T]:
         while self._signals:
@@ -151,10 +142,20 @@ class Ranks(Company):
             for array in arrays:
                 if bad:
                     array.fill(np.nan)
-                self._sums.Allreduce(MPI.IN_PLACE, array)
+                self._sums.add(array)
         except BaseException as error:  # the others are inside a step, and cannot be told
             self._abort(error)
         return bad
+
+
+def _share_of_cores(neighbours: Any) -> int:
+    """`neighbours` are the ranks on this host. Those that are bound to other cores do not count."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    own = set(affinity(0) if affinity else range(os.cpu_count() or 1))
+    sharing = len([cpus for cpus in neighbours.allgather(own) if cpus & own])
+    # That variable is meant for each process, and a container's quota for all of them.
+    usable = len(own) if "OMP_NUM_THREADS" in os.environ else cores.available()
+    return max(usable // sharing, 1)
 
 
 def _encoded(network: Network) -> tuple[Any, dict[str, Array]]:
