@@ -47,7 +47,7 @@ def llvm_constant(value: float, dtype: DType, width: int = 0) -> Any:
 
 @lru_cache(maxsize=512)
 def llvm_integers(numbers: tuple[int, ...], dtype: DType = INT32) -> Any:
-    return ir.Constant(llvm_type(dtype, len(numbers)), list(numbers))
+    return ir.Constant(llvm_type(dtype, len(numbers)), list(map(int, numbers)))
 
 
 def _arithmetic(

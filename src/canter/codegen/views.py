@@ -75,7 +75,13 @@ class View:
 
     def store(self, value: Value, stride: int = 1, mask: Value | None = None) -> None:
         k, value = self.kernel, value.to(self.dtype)
-        if stride != 1 and value.width > 1:
+        if stride in SHUFFLED_STRIDES and value.width > 1 and k.target.masks:
+            lanes = range(value.width * stride)
+            mask = k.constant(1, BOOL, value.width) if mask is None else mask
+            spread = [lane // stride for lane in lanes]
+            chosen = mask.shuffle(spread) & k.integers((lane % stride == 0 for lane in lanes), BOOL)
+            self._store_masked(value.shuffle(spread), chosen)
+        elif stride != 1 and value.width > 1:
             name = f"llvm.masked.scatter.{value.suffix}.v{value.width}p0"
             k.intrinsic(name, None, value.ir, *self._lanes(value.width, stride, mask, True))
         elif mask is None:

@@ -98,9 +98,10 @@ def _straddles(index: Index, lane: Axis, lanes: int) -> bool:
 def _finishing_cycles(nest: Nest, axis: Axis, lanes: int) -> float:
     vectors = math.prod(a.size for a in nest.axes) / axis.size * _vectors(axis, lanes)
     moves = sum(_load_count(value, axis, lanes) for value in nest.finishing)
-    scatters = sum(access.index.stride(axis) > 1 for access, _ in nest.stores) * (axis.size > 1)
+    strides = [access.index.stride(axis) for access, _ in nest.stores if axis.size > 1]
+    scattering = sum(3 * min(stride, _width(axis, lanes)) for stride in strides if stride > 1)
     work = operation_count(*(value for _, value in nest.stores)) / 3
-    return vectors * (max(work, moves) + 3 * scatters * _width(axis, lanes))
+    return vectors * (max(work, moves) + scattering)
 
 
 @lru_cache(maxsize=1024)
