@@ -48,8 +48,7 @@ class Module:
         # No IR pass runs: kernels come vectorized and unrolled, and gain nothing from them.
         parsed = llvm.parse_assembly(str(self))
         parsed.data_layout = str(_machine(self.target).target_data)
-        if self.target.checked:
-            parsed.verify()
+        parsed.verify()  # an error here would abort the process later
         return parsed
 
     def assembly(self) -> str:

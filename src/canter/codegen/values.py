@@ -150,7 +150,7 @@ class Value:
 
     def to(self, dtype: DType) -> "Value":
         """The same number in another type."""
-        old, grows = self.dtype.kind, dtype.itemsize > self.dtype.itemsize
+        old, grows = self.dtype.kind, dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
         if dtype.kind == "f":
             name = {"f": "fpext" if grows else "fptrunc", "i": "sitofp"}.get(old, "uitofp")
         elif old == "f":
