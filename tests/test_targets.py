@@ -1,0 +1,98 @@
+"""Code for every processor compiles on any host, and needs no symbol from outside itself.
+
+A call to a missing symbol would end the user's process, so it has to be caught here.
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import canter as ct
+from canter.codegen import target as targets
+from canter.codegen.jit import Module
+from canter.kernels.pool import emit_runtime
+from canter.lowering.lower import lower_graph
+from canter.lowering.schedule import schedule
+from canter.runtime import compiler, native
+from canter.runtime.plans import signature
+from canter.runtime.program import Program
+
+X86 = targets.Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16)
+TARGETS = targets.runnable() | {
+    "aarch64": targets.AARCH64,
+    "macos": replace(targets.AARCH64, triple="arm64-apple-darwin"),
+    "windows": replace(X86, triple="x86_64-pc-windows-msvc"),
+}
+
+
+def outside_symbols(assembly):
+    called = re.findall(r"^\s+(?:callq?|jmp|bl|b)\s+([A-Za-z_]\w*)", assembly, re.MULTILINE)
+    loaded = re.findall(r"(\w+)@GOT", assembly) + re.findall(r":got:(\w+)", assembly)
+    return {*called, *loaded} - set(re.findall(r"^(\w+):", assembly, re.MULTILINE))
+
+
+def every_activator():
+    activators = *ct.activators.values(), ct.gelu("none")
+    net = ct.Network(ct.Dense(5, 5), *activators, ct.Dense(5, 5), ct.softmax)
+    return net, np.ones((16, 5), np.float16), np.ones(16, np.float32), ct.cross_entropy
+
+
+def images():
+    net = ct.Network(
+        ct.Standardize(100, 50),
+        ct.Conv((3, 3), 16, 16, ct.relu, padding=1),
+        ct.BatchNorm(16),
+        ct.MaxPool((2, 2)),
+        ct.MeanPool((2, 2), stride=1),
+        ct.Flatten(),
+        ct.Dropout(0.5),
+        ct.Dense(144, 2, ct.exp),
+    )
+    return net, np.ones((16, 16, 8, 8), np.uint8), np.ones((16, 2), ">i8"), ct.poisson
+
+
+def one_row_in_float64():
+    layers = ct.Embedding(9, 4), ct.Flatten(), ct.LayerNorm(8), ct.gcu, ct.Dense(8, 1, ct.softplus)
+    return ct.Network(*layers, dtype=np.float64), np.ones((1, 2)), np.ones(1, np.uint64), ct.hinge
+
+
+class Intercepted(Exception):
+    """Carries what `Program.compile` was given."""
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("make", [every_activator, images, one_row_in_float64])
+def test_a_training_program_is_self_contained(make, name, monkeypatch):
+    def intercept(*arguments):
+        raise Intercepted(*arguments)
+
+    net, x, y, loss = make()
+    monkeypatch.setattr(Program, "compile", intercept)
+    with pytest.raises(Intercepted) as caught:
+        net.step(x, y, loss, ct.Adam(clip_norm=1))
+    entries = schedule(lower_graph(*caught.value.args, TARGETS[name]), TARGETS[name])
+    signatures = dict.fromkeys(signature(entry.task) for entry in entries)
+    assembly = compiler.emit(signatures, TARGETS[name]).assembly()
+    assert f"kernel{len(signatures) - 1}:" in assembly
+    assert not outside_symbols(assembly)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_runtime_is_self_contained(name):
+    module = Module(TARGETS[name])
+    emit_runtime(module, native.host(seats=4096))
+    assembly = module.assembly()
+    assert "enter:" in assembly
+    assert not outside_symbols(assembly)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_call_to_the_maths_library_would_be_seen(name):
+    module = Module(TARGETS[name])
+    kernel = module.kernel("kernel", 1)
+    memory = kernel.view(kernel.arguments[0])
+    memory[0] = memory[0].to(np.dtype(np.float64)).call("sin").to(np.dtype(np.int64))
+    kernel.finish()
+    assert {symbol.lstrip("_") for symbol in outside_symbols(module.assembly())} == {"sin"}
