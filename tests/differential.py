@@ -74,10 +74,10 @@ class Trial:
         self.weights = weights if case.weighted else np.ones(case.rows)
         self.first = slice(case.batch)
         self.probe = cache(lambda place, shape: ct.Network(NthNoise(place, shape), seed=case.seed))
-        # Each program costs a compilation, so a case takes one kind of gradient and of training.
+        # Compiling is nearly all of the cost, so a case leaves some programs to the other cases.
         chance = Chance(case.seed, 3)
-        self.pulls_back, self.fits = chance.happens(0.5), chance.happens(0.7)
-        self.pulls_back &= not case.categorical or chance.happens(0.5)
+        self.derivative = chance.one_of("vjp", "gradients", None, None)
+        self.fits = chance.happens(0.7)
 
     def given(self, rows=slice(None)):
         """Inputs and targets, as the caller holds them."""
@@ -108,11 +108,11 @@ class Trial:
     def actual(self):
         case, network = self.case, self.case.network
         x, y = self.given(self.first)
-        results = {"outputs": network(x)}
-        if self.pulls_back:
+        results, found = {"outputs": network(x)}, {}
+        if self.derivative == "vjp":
             cotangent = in_layout(self.cotangent[self.first], self.layout)
             results["input gradient"], found = network.vjp(x, stored(cotangent, case.storage[1]))
-        else:
+        elif self.derivative:
             weights = self.given_weights(self.first)
             results["loss"], found = network.gradients(x, y, case.loss, sample_weight=weights)
         network = copy.deepcopy(network)
@@ -139,11 +139,11 @@ class Trial:
     @np.errstate(all="ignore")
     def expected(self):
         model, x, y = reference.Model(self.case.network), self.x[self.first], self.y[self.first]
-        results = {"outputs": in_layout(model.outputs(x), self.layout)}
-        if self.pulls_back:
+        results, found = {"outputs": in_layout(model.outputs(x), self.layout)}, {}
+        if self.derivative == "vjp":
             change, found = model.vjp(x, self.cotangent[self.first])
             results["input gradient"] = in_layout(change, self.layout)
-        else:
+        elif self.derivative:
             weights = self.weights[self.first] / self.weights[self.first].mean()
             results["loss"], found = model.gradients(x, y, self.case.loss, weights)
         epochs = (self._expected_losses(model, epoch) for epoch in range(self.case.epochs))

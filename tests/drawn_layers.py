@@ -57,7 +57,9 @@ class DrawnAttention(ct.Layer):
         return ct.ops.softmax(x) * np.tanh(peak) + self.gain * (x - ct.ops.detach(mean) / 2)
 
     def reference(self, run, x):
-        peak, mean = x.max(self.axis + 1), x.mean(self.axis + 1)
+        axis = self.axis + 1
+        highest = x.data == x.data.max(axis, keepdims=True)  # equal maxima share the gradient
+        peak, mean = (x * (highest / highest.sum(axis, keepdims=True))).sum(axis), x.mean(axis)
         gain = run.parameter(self, "gain")
         return functions.softmax(x) * functions.tanh(peak) + gain * (x - mean.data / 2)
 

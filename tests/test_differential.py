@@ -65,3 +65,13 @@ def test_ties_and_kinks_are_met_exactly(rows, instruction_set):
     cotangent = random.integers(-3, 4, model.outputs(x).shape)
     np.testing.assert_equal(net(x), model.outputs(x))
     np.testing.assert_equal(net.vjp(x, cotangent), model.vjp(x, cotangent))
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", ">i2", "u4", "i8", "u8", "f2", ">f8"])
+def test_indices_and_targets_of_any_type_pass_their_range_checks(dtype, checked):
+    net, x = ct.Network(ct.Embedding(3, 1), seed=0), np.arange(20).reshape(20, 1) % 2
+    y = x[:, None]
+    expected = reference.Model(net).gradients(x, y, ct.hinge)
+    loss, gradients = net.gradients(x.astype(dtype), y.astype(dtype), ct.hinge)
+    np.testing.assert_allclose(loss, expected[0], rtol=1e-6)
+    np.testing.assert_allclose(gradients["0.weight"], expected[1]["0.weight"], rtol=1e-6)
