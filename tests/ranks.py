@@ -78,6 +78,8 @@ def equal_one_process(folder):
 
 
 def add_arrays(folder):
+    with pytest.raises(TypeError, match="communicator"):
+        plain().fit(X, Y, comm=RANK, **OPTIONS)
     for one_host in (False, True):
         with closing(sums.Sums(COMM, one_host)) as adding:
             for size, dtype in product([1, 4097, 65_536, 65_537, 200_003], ["f4", "f8"]):
@@ -190,6 +192,18 @@ def fail_between_fits(folder):
     if LAST:
         raise LookupError("the data has gone")
     train(None)
+
+
+def fail_unheard(folder):
+    """The others wait in a call of the user's own, where no word can reach them."""
+
+    def wait(net, history):
+        if LAST:
+            raise LookupError("the data has gone")
+        COMM.Barrier()
+
+    mpi._SECONDS_TO_BE_HEARD = 0.1
+    train(None, [wait])
 
 
 if __name__ == "__main__":

@@ -118,6 +118,15 @@ def test_a_starting_velocity_is_no_obstacle(path):
     assert train(plain(), path, optimizer=optimizer()) == expected
 
 
+def test_a_function_in_a_schedule_comes_from_the_new_call(path):
+    def optimizer():
+        return ct.Adam(ct.schedules.warmup(lambda step: 0.1 / (step + 1), 3))
+
+    train(plain(), path, optimizer=optimizer(), epochs=2)
+    expected = train(plain(), None, optimizer=optimizer())
+    assert train(plain(), path, optimizer=optimizer()) == expected
+
+
 def test_statistics_and_inferred_sizes_survive(path):
     def new(seed):
         return ct.Network(ct.Dense(None, 8), ct.Standardize(), ct.Dense(8, 3), seed=seed)

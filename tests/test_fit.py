@@ -6,6 +6,7 @@ import io
 import threading
 import tracemalloc
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 
 import numpy as np
 import pytest
@@ -208,6 +209,7 @@ def test_a_weighted_class_may_be_missing_from_the_data():
         ({"batch_size": 0}, "batch_size"),
         ({"patience": -1}, "patience"),
         ({"validation": 1.0}, "validation"),
+        ({"validation": X}, "validation must be"),
         ({"validation": 0.001}, "empty"),
         ({"validation": (X[:, :3], Y)}, "Dense"),
         ({"metrics": ["acuracy"]}, "accuracy"),
@@ -391,9 +393,18 @@ def test_batches_start_the_bias_and_standardize_as_arrays_do():
 
 @pytest.mark.parametrize("label", [3, -1, 1.5])
 def test_a_label_out_of_range_is_named(label):
-    for call in (plain().fit, plain().step, plain().evaluate):
+    weighted = partial(plain().fit, class_weight="balanced")
+    for call in (plain().fit, weighted, plain().step, plain().evaluate):
         with pytest.raises(ValueError, match="row 1"):
             call(X[:2], [0, label], loss=ct.cross_entropy)
+    with pytest.raises(ValueError, match="row 1"):
+        plain().evaluate(X[:2], [0, label], metrics=["accuracy"])
+
+
+@pytest.mark.parametrize("cell", [1e39, -1e300, np.inf])
+def test_a_target_too_large_is_named_and_not_taken_for_divergence(cell):
+    with pytest.raises(ValueError, match="row 99"):
+        ct.Network(ct.Dense(4, 1)).fit(X, np.append(np.ones(99), cell), loss=ct.mse, shuffle=False)
 
 
 @pytest.mark.parametrize("most", [1, 100])

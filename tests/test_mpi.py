@@ -72,8 +72,9 @@ def test_a_killed_rank_ends_the_job_which_then_resumes(run, tmp_path):
     assert finished(run(2, "resume")) == 2
 
 
-def test_an_error_between_fits_ends_the_job(run):
-    job = run(2, "fail_between_fits")
+@pytest.mark.parametrize("failure", ["fail_between_fits", "fail_unheard"])
+def test_an_error_that_the_others_cannot_be_told_of_ends_the_job(run, failure):
+    job = run(2, failure)
     assert job.returncode != 0
     assert "the data has gone" in job.stderr
     assert "Timeout" not in job.stderr

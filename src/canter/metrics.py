@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.arrays import from_batch_first
+from canter.arrays import describe_cell, from_batch_first
 from canter.functions.activator import Activation
 from canter.functions.loss import Loss
 from canter.memory import Array
@@ -45,8 +45,19 @@ def _accuracy(y: Array, outputs: Array, reading: Reading) -> Any:
         right = (outputs > reading.threshold(y)) == (_aligned(y, outputs) > 0.5)
     else:
         chosen = outputs.argmax(1)
-        right = chosen == (y.argmax(1) if y.shape == outputs.shape else _aligned(y, chosen))
+        labels = y.argmax(1) if y.shape == outputs.shape else _aligned(y, chosen)
+        if reading.loss is None:  # which has checked them otherwise
+            _check_labels(labels, outputs.shape[1])
+        right = chosen == labels
     return np.count_nonzero(right) / right.size
+
+
+def _check_labels(labels: Array, classes: int) -> None:
+    for place in np.argwhere(~np.isin(labels, range(classes)))[:1]:
+        raise ValueError(
+            f"y holds {labels[tuple(place)]} at {describe_cell(place)}, "
+            f"but must hold whole numbers from 0 to {classes - 1}."
+        )
 
 
 def _aligned(y: Array, outputs: Array) -> Array:

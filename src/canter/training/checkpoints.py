@@ -89,8 +89,10 @@ class Checkpoint:
                 changed = isinstance(value, float) and value != getattr(layer, name)
                 if changed or isinstance(layer, Standardize):
                     setattr(layer, name, value)
+        given = self.call.optimizer.settings()
         for name, value in optimizer.settings().items():
-            if isinstance(value, float | tuple | Schedule) or name == "clip_norm":
+            simple = isinstance(value, int | float | tuple | Schedule) or name == "clip_norm"
+            if simple and _digest(value) != _digest(given.get(name)):
                 setattr(self.call.optimizer, name, value)
 
     def _restore(self, record: Any, tensors: dict[str, Array], decoder: Decoder) -> Run:

@@ -30,8 +30,7 @@ class Loader:
                 "Batches must come from something that can be iterated again, such as a list or "
                 "a DataLoader, not from a generator."
             )
-        iterable = isinstance(self.items, Iterable) or hasattr(self.items, "__getitem__")
-        if hasattr(self.items, "shape") or not iterable:
+        if not _is_iterable(self.items):
             raise TypeError("y is missing. Without it, x must be an iterable of (x, y) batches.")
 
     def __iter__(self) -> Iterator[Data]:
@@ -52,8 +51,9 @@ def prepare(call: Call, x: Any, y: Any) -> tuple[Source, Iterable[Data] | None]:
     network.standing.sample_shape = source.example().x.shape[1:]
     if given is None:
         return source, None
-    if held is None and not isinstance(given, Iterable):
-        raise TypeError(f"validation must be (x, y), batches or a fraction, but is {given!r}.")
+    if held is None and (isinstance(given, str) or not _is_iterable(given)):
+        kind = type(given).__name__
+        raise TypeError(f"validation must be (x, y), batches or a fraction, but is of type {kind}.")
     if held is None and not _is_pair(given):
         return source, Loader(network, given)
     return source, [_normalized(held or edge.batch(network, given), call.company)]
@@ -91,6 +91,12 @@ def _normalized(data: Data, company: Company) -> Data:
     if not weight:
         raise ValueError("The weights of all rows are 0.")
     return replace(data, weights=data.weights / (weight / rows))
+
+
+def _is_iterable(given: Any) -> bool:
+    """And no array."""
+    iterable = isinstance(given, Iterable) or hasattr(given, "__getitem__")
+    return iterable and not hasattr(given, "shape")
 
 
 def _is_pair(given: Any) -> bool:

@@ -89,7 +89,8 @@ class Progress:
     def _draw(self, epoch: int, share: float) -> None:
         bar: Any = self._bar
         # Callbacks may have put anything in the history.
-        scores = {k: v[-1] for k, v in self._history.items() if len(v) and isinstance(v[-1], float)}
+        lists = ((name, v) for name, v in self._history.items() if isinstance(v, list) and v)
+        scores = {name: values[-1] for name, values in lists if isinstance(values[-1], float)}
         if self._rows:
             scores["loss"] = self._loss / self._rows
         title = self._title(epoch)

@@ -70,17 +70,14 @@ def with_class_weights(call: Call, data: Data) -> Data:
 def _labels(data: Data) -> Array:
     labels, y = _classes_of(data), data.y
     assert y is not None
-    with np.errstate(invalid="ignore"):  # cells that are not finite get their own error later
-        if labels is None:
-            unclear = True
-        elif y[:1].size == 1:
-            unclear = labels.dtype.kind == "f" and bool((labels % 1 > 0).any())
-        else:
-            unclear = bool((abs(y.sum(1, np.float64) - 1) > 0.01).any())
-    if unclear or labels is None:
+    unclear = np.ones(1, bool)
+    if labels is not None:
+        with np.errstate(invalid="ignore"):  # cells that are not finite get their own error later
+            unclear = labels % 1 > 0 if y[:1].size == 1 else abs(y.sum(1, np.float64) - 1) > 0.01
+    if labels is None or unclear.any():
         raise ValueError(
-            "class_weight needs one class for each row: whole-number labels, or rows of "
-            "probabilities. For other targets, use sample_weight."
+            "class_weight needs one class for each row: a whole number, or probabilities that "
+            f"add up to 1. y has none at row {unclear.argmax()}. Use sample_weight instead."
         )
     return labels
 

@@ -136,11 +136,10 @@ def start_bias(source: Source, ending: Activation | None) -> None:
         for rows in data.blocks(data.y)
     )
     moments = _joined(pieces, source.call.company)
-    if moments.mean.shape == bias.shape:
-        with np.errstate(over="ignore"):  # targets too large for the network are reported later
-            bias.assign(
-                activation.bias_start(moments.mean, moments.count, moments.low, moments.high)
-            )
+    # Targets that the network cannot hold are reported by the steps, if no huge bias comes first.
+    usable = (np.abs([moments.low, moments.high]) <= np.finfo(network.dtype).max).all()
+    if usable and moments.mean.shape == bias.shape:
+        bias.assign(activation.bias_start(moments.mean, moments.count, moments.low, moments.high))
 
 
 def _last_bias(layer: Layer) -> Parameter | None:
