@@ -14,6 +14,7 @@ from trainees import CLASSIFY, batches, bits, classes, cut_native_calls, line, p
 
 import canter as ct
 from canter.runtime import compiler
+from canter.runtime.program import Frame
 from canter.training import progress
 
 X, Y = classes()
@@ -530,3 +531,21 @@ def test_the_bar_moves_inside_an_epoch(monkeypatch, data):
     monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
     text = shown(Terminal(), lambda: plain().fit(*data, epochs=1, **CLASSIFY))
     assert all(f"{step / 7:.0%}" in text for step in range(8))
+
+
+def test_a_step_that_is_interrupted_as_it_returns_still_counts(monkeypatch):
+    def network():
+        return ct.Network(ct.Dense(2, 8), ct.Dropout(0.5), ct.Dense(8, 1), seed=0)
+
+    def interrupted(*arguments, run=Frame.run):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    x, y, broken, unbroken = np.eye(2), np.ones(2), network(), network()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Frame, "run", interrupted)
+        broken.step(x, y, loss=ct.mse)
+    unbroken.step(x, y, loss=ct.mse)
+    for net in (broken, unbroken):
+        net.step(x, y)
+    np.testing.assert_equal(broken.parameters(), unbroken.parameters())

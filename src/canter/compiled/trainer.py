@@ -20,7 +20,7 @@ from canter.runtime.program import Frame, Program
 from canter.schedules import Schedule, rates, warmup
 
 _MOST_STEPS = 1 << 14
-_ROWS, _TABLE, _STEP, _SEED = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Job.SEED))
+_ROWS, _TABLE, _STEP, _SEED, _DONE = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Job.SEED, Job.DONE))
 
 
 class Trainer:
@@ -137,10 +137,11 @@ class Trainer:
         """One step on all rows of `arrays`. Gives what `Frame.run` gives, and the summed loss."""
         line, words, rows = self._line(optimizer, objective, 1), self.frame.words, len(arrays[0])
         words[_TABLE] = self._lines_address + line * self._lines.strides[0]
-        words[_ROWS], words[_STEP], words[_SEED] = rows, step, seed
-        done = self.frame.run(rows, *arrays)
-        optimizer.steps += done > 0
-        return done, self._lines.item(line, 0)
+        words[_ROWS], words[_STEP], words[_SEED], words[_DONE] = rows, step, seed, 0
+        try:
+            return self.frame.run(rows, *arrays), self._lines.item(line, 0)
+        finally:  # Ctrl-C is raised as soon as native code returns, and its step still counts
+            optimizer.steps += words[_DONE]
 
     def stretch(self) -> tuple[int, int]:
         """The most steps for the next native call, and its threads."""

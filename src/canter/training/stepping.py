@@ -58,13 +58,17 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
 
 def _take(network: "Network", plan: _Plan, arrays: tuple[Array, ...]) -> float:
     standing, (_, objective, trainer, optimizer) = network.standing, plan
-    done, total = trainer.step(optimizer, objective, standing.seed, standing.steps, arrays)
+    before = optimizer.steps
+    try:
+        done, total = trainer.step(optimizer, objective, standing.seed, standing.steps, arrays)
+    finally:
+        if optimizer.steps > before:
+            standing.steps += 1
+            standing.objective, standing.optimizer = objective, optimizer
     if done < 0:
         blame(trainer.program, Data(arrays[0], arrays[2]), network.dtype)
     if not done:
         raise DivergenceError(
             f"The loss is not finite, so this step was not taken. {advice(optimizer)}"
         )
-    standing.steps += 1
-    standing.objective, standing.optimizer = objective, optimizer
     return total / len(arrays[0])
