@@ -328,6 +328,9 @@ FORGERIES = {
     "nest deeper": setting(activation={"layer": 0}),
     "samples are too large": lambda model, _: model["state"].update(sample_shape=[10**6] * 2),
     "steps is too large": lambda model, _: model["state"].update(steps=2**63),
+    "every must be below": setting(
+        activation={"schedule": {"name": "step", "settings": {"lr": 1, "every": 2**63}}}
+    ),
     "in place of the optimizer": lambda model, _: model.update(optimizer=3),
 }
 

@@ -20,9 +20,16 @@ def check_rate(lr: Any, name: str) -> Any:
     return lr if callable(lr) else checks.number(lr, name, 0)
 
 
+def _check_length(steps: Any, name: str) -> int:
+    """It meets step numbers in arrays of 64-bit integers."""
+    if checks.whole(steps, name) >= 1 << 63:
+        raise ValueError(f"{name} must be below 2**63, but is {steps}.")
+    return int(steps)
+
+
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(["lr", "final", "gamma"], partial(checks.number, low=0)),
-    **dict.fromkeys(["steps", "every"], checks.whole),
+    **dict.fromkeys(["steps", "every"], _check_length),
     **dict.fromkeys(["start_divisor", "final_divisor"], checks.positive),
     "rise": partial(checks.number, low=0, high=1),
 }
