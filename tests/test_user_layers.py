@@ -1,5 +1,6 @@
 """Layers that users write: they train, change and are saved as the built-in ones are."""
 
+import itertools
 import pickle
 from dataclasses import field
 
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import canter as ct
 
 X = np.random.default_rng(0).normal(size=(4, 3))
+SEEDS = itertools.count()
 
 
 class Scale(ct.Layer):
@@ -28,7 +30,7 @@ class Handwritten(ct.Layer):
 
     def __init__(self, width, squash=np.tanh, norm=ct.LayerNorm):
         super().__init__()
-        random = np.random.default_rng()
+        random = np.random.default_rng(next(SEEDS))
         self.offsets, self._signs = random.normal(size=width), random.normal(size=width)
         self.parts = {"in": [ct.Standardize(), ct.Dense(None, width)], "norm": norm(width)}
         self.squash = squash
@@ -88,12 +90,16 @@ def test_users_layers_go_on_after_a_load_or_pickle(make, tmp_path):
         net.fit(X, X, loss=ct.mse, epochs=1, progress=False)
         return net
 
-    net = train(make())
+    net = make()
+    net.reseed(0)
+    train(net)
     net.save(tmp_path / "model")
     copies = [ct.load(tmp_path / "model"), pickle.loads(pickle.dumps(net))]
     train(net)
     for copy in map(train, copies):
         assert type(copy) is type(net) and list(copy.parameters()) == list(net.parameters())
+        for key, array in net.parameters().items():
+            assert_array_equal(copy.parameters()[key], array)
         assert_array_equal(copy(X), net(X))
 
 

@@ -68,6 +68,8 @@ class Decoder:
                 return self._find_class(content)
             case "activator":
                 return self._function(content, activators.named, Activator, ("x",))
+            case "function":
+                return self._function(content, activators.named, formulas.Recorded, ("x",))
             case "loss":
                 return self._function(content, losses.named, Loss, ("output", "target"))
             case "objective":

@@ -56,6 +56,8 @@ class Encoder:
         match value:
             case Activator() if type(value) is Activator:
                 return {"activator": self._traced(value.traced)}
+            case formulas.Recorded():
+                return {"function": self._traced(value.traced)}
             case Softmax():
                 return {"activator": {"name": "softmax", "settings": {}}}
             case Layer():
@@ -162,8 +164,8 @@ def _is_data(value: Any) -> bool:
 
 def _traceable(value: Any, name: str = "") -> Any:
     """A plain function in a user's layer is kept as a formula, if it can be traced as one."""
-    known = isinstance(value, Layer | Unsaved | Loss | Schedule | type)
+    known = isinstance(value, Layer | Unsaved | formulas.Recorded | Loss | Schedule | type)
     if callable(value) and not known and name not in ("set_w", "set_b"):
         with suppress(Exception):
-            return activator(value)
+            return formulas.Recorded(activator(value).traced)
     return value

@@ -1,12 +1,34 @@
 """Traced formulas as plain data: a list of steps, each of which refers to earlier ones."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from canter.formula.expr import Expr, apply, constant, leaf, walk
 from canter.formula.primitives import CONDITIONS, CONDITIONS_TAKEN, PRIMITIVES
+from canter.formula.tracing import Formula, instantiate
+from canter.functions.activator import Activator
+from canter.functions.traced import Traced
 
 MOST_STEPS = 10_000
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A plain function in a user's layer, of which a file keeps the formula.
+
+    An activator in its place would end a kernel where the function did not, and round otherwise.
+    """
+
+    traced: Traced
+
+    def __call__(self, x: Any) -> Any:
+        if isinstance(x, Formula):
+            return instantiate(self.traced.body, x=x)
+        return Activator(self.traced)(x)
+
+    def __repr__(self) -> str:
+        return str(self.traced)
 
 
 def encode(roots: Sequence[Expr]) -> dict[str, Any]:
