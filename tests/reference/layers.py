@@ -68,7 +68,8 @@ def batch_norm(run, layer, x):
         for key, seen in (means, mean.data), (variances, variance.data * count / (count - 1)):
             run.state[key] = run.state[key] + layer.momentum * (seen.ravel() - run.state[key])
     else:
-        mean, variance = (per_channel(Value(run.state[key]), x) for key in (means, variances))
+        # Those from before the step, even if another use of this layer has measured new ones.
+        mean, variance = (per_channel(run.values[key], x) for key in (means, variances))
     normal = (x - mean) * (variance + layer.eps) ** -0.5
     return finish(run, layer, normal * per_channel(run.parameter(layer, "weight"), x))
 
