@@ -18,8 +18,12 @@ lint: .venv/has-lint
 # Tests that need PyTorch, MPI or Dask skip themselves where these are missing.
 test-all: .venv/has-torch .venv/has-cluster test
 
+# An installed package comes with its bytecode, as the peers do; an editable one may not.
 bench: .venv/has-bench
-	$(BIN)/python -m benchmarks --json benchmarks/results.json
+	$(BIN)/python -m compileall -q src
+	mkdir -p build
+	$(BIN)/python -m benchmarks --json build/results.json
+	$(BIN)/python -m benchmarks.chart build/results.json build/training.png
 
 .venv/has-canter: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
