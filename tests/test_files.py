@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import every_layer
@@ -205,12 +206,28 @@ def test_a_save_that_stops_halfway_leaves_the_earlier_file(path, earlier, killed
         ct.Network(ct.Dense(100, 100)).save(sys.argv[1])
     """
     done = run_python(code, path)
-    drafts = [file.stat().st_size for file in path.parent.glob(".*.partial")]
+    drafts = [file.stat().st_size for file in path.parent.glob(".*.canter-partial")]
     if killed:
         assert done.returncode < 0 and drafts == [20_000]
     else:
         assert f"File too large: '{path}'" in done.stderr and not drafts
     assert path.read_bytes() == earlier
+
+
+def test_abandoned_drafts_are_deleted_and_nothing_else(path, monkeypatch):
+    def leave(name, hours_ago):
+        path.with_name(name).touch()
+        os.utime(path.with_name(name), (time.time() - 3600 * hours_ago,) * 2)
+        return path.with_name(name)
+
+    leave(".earlier.0123abcd.canter-partial", 2)
+    running, foreign = leave(".other.0123abcd.canter-partial", 0), leave(".film.partial", 2)
+    small().save(path)
+    assert set(path.parent.iterdir()) == {path, running, foreign}
+    later = time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    small().save(path)
+    assert set(path.parent.iterdir()) == {path, foreign}
 
 
 def test_a_disk_that_is_found_full_at_the_flush_leaves_the_earlier_file(path, earlier, monkeypatch):

@@ -1,18 +1,17 @@
-"""One safetensors file with one JSON entry: written whole or not at all, and checked when read."""
+"""One safetensors file with one JSON entry, whose checksum is verified when it is read."""
 
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from canter.files.atomic import write_atomically
 from canter.files.errors import ModelFileError
 from canter.memory import Array
 
@@ -53,36 +52,6 @@ def _check_header(start: bytes, problem: str) -> None:
 
 def write(path: str | os.PathLike[str], record: Any, tensors: dict[str, Array]) -> None:
     write_atomically(path, serialize(record, tensors))
-
-
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    target = Path(path).resolve()
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"{path} is a device or a pipe, which saving would replace with a file.")
-    draft = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.partial")
-    try:
-        with draft.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:  # it would name the draft, which the caller has never heard of
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-    _flush_folder(target.parent)
-
-
-def _flush_folder(path: Path) -> None:
-    with suppress(OSError):  # not every system can
-        folder = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 @contextmanager

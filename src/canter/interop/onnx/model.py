@@ -9,7 +9,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 import canter
 from canter.compiled.graphs import traced
-from canter.files.container import write_atomically
+from canter.files.atomic import write_atomically
 from canter.graph import nodes
 from canter.graph.tensor import ShapeError
 from canter.graph.trace import Trace
