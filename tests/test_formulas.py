@@ -29,6 +29,8 @@ FORMULAS = {
     "log": lambda x: np.log(x + 4) + np.log1p(x * x) + np.log2(x + 5) + np.log10(x + 6),
     "hyperbolic": lambda x: np.tanh(x) + np.sinh(x) + np.cosh(x / 2) + np.logaddexp(x, 1 - x),
     "circular": lambda x: np.sin(x) + np.cos(2 * x) + np.tan(x / 3) + np.sinc(x),
+    "inverses": lambda x: np.arctan(x) + np.arcsinh(2 * x) + np.arctanh(x / 4),
+    "masks": lambda x: (x > 0).astype(float) * x.astype(float) + np.heaviside(x - 1, 0.5),
     "erf": lambda x: ct.erf(x) + special.erf(2 * x) + special.erfc(x / 2),
     "scipy": lambda x: special.expit(x) + special.ndtr(x),
     "activators": lambda x: ct.elu(x, 2) * ct.sigmoid(x) + ct.tanh.grad(x),
@@ -63,6 +65,16 @@ def test_elementary_functions(name, dtype, tolerance, instruction_set):
         tolerance *= 5 if dtype is np.float32 else 50
     least = tolerance if name in ("sin", "cos") else 4 * limits.tiny
     np.testing.assert_allclose(found, wanted.astype(dtype), rtol=tolerance, atol=least)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize(("function", "power"), [(np.arctan, -1), (np.arcsinh, -0.5)])
+def test_inverse_functions_keep_their_digits(function, power, dtype, tolerance):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e15, 500), np.linspace(0, 2, 101), [INF, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    activator, exact = ct.activator(function), x.astype(np.float64)
+    np.testing.assert_allclose(activator(x), function(exact), rtol=tolerance)
+    np.testing.assert_allclose(activator.grad(x), (1 + exact * exact) ** power, rtol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -124,7 +136,8 @@ def assigns(x):
         (lambda x: np.where(0 < x < 1, x, 0), r"\(x > 0\) & \(x < 1\)"),
         (lambda x: math.exp(x), r"np.exp\(x\)"),
         (lambda x: np.array(x), r"np.exp\(x\)"),
-        (lambda x: np.arctan(x), "cannot use arctan.*can use: absolute"),
+        (lambda x: np.floor(x), "cannot use floor.*can use: absolute"),
+        (lambda x: x.astype(int), "cannot use astype"),
         (lambda x: x - np.mean(x), "cannot use mean. It acts on one number at a time"),
         (lambda x: x - x.max(), "methods of arrays"),
         (assigns, "indexing.*np.where"),

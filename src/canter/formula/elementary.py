@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from canter.formula import coefficients
+from canter.formula.composed import polynomial
 from canter.formula.expr import Expr, rewrite
-from canter.formula.tracing import Formula, call, expression, polynomial
+from canter.formula.tracing import Formula, call, expression
 
 
 @dataclass(frozen=True)

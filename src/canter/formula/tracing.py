@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from canter.formula.composed import COMPOSED
 from canter.formula.expr import ONE, ZERO, Expr, apply, constant, leaf, replace_leaves
 from canter.formula.primitives import CONDITIONS, CONDITIONS_TAKEN
 
@@ -72,6 +73,12 @@ class Formula:
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)
+
+    def astype(self, dtype: Any) -> Any:
+        """Conditions count as 0 and 1 anyway, and the network decides the float type."""
+        if self.expr.op not in CONDITIONS and np.dtype(dtype).kind != "f":
+            _refuse(f"astype({np.dtype(dtype)}) on a number")
+        return self
 
     def __bool__(self) -> NoReturn:
         raise TraceError(
@@ -171,20 +178,6 @@ def gate(value: Any, opening: Any) -> Any:
     return call("gate", value, opening)
 
 
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    """Horner's rule, from the highest power down."""
-    total: Any = coefficients[0]
-    for coefficient in coefficients[1:]:
-        total = total * x + coefficient
-    return total
-
-
-def sine_ratio(sine: Any, angle: Any) -> Any:
-    """`sine / angle`, where `sine` is the sine of `angle`: smooth through 0."""
-    series = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7))]
-    return np.where(abs(angle) < 0.5, polynomial(angle * angle, series), sine / angle)
-
-
 def _power(base: Any, exponent: Any) -> Any:
     """Small whole powers and square roots are spelled out, which is far cheaper than `pow`."""
     known = exponent.expr.value if isinstance(exponent, Formula) else exponent
@@ -239,29 +232,16 @@ _PRIMITIVE_NAMES = {
 # Keyed by name, so that SciPy's erf, erfc, expit and ndtr work without being imported.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(call, op) for name, op in _PRIMITIVE_NAMES.items()},
+    **COMPOSED,
     "multiply": _multiply,
     "greater": lambda a, b: call("lt", b, a),
     "greater_equal": lambda a, b: call("le", b, a),
     "not_equal": lambda a, b: ~call("eq", a, b),
-    "isnan": lambda x: x != x,
-    "positive": lambda x: x,
-    "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, np.where(x == 0, 0, math.nan))),
-    "square": lambda x: x * x,
-    "reciprocal": lambda x: 1 / x,
     "power": _power,
     "float_power": _power,
     "clip": _clip,
-    "zeros_like": lambda x: x * 0,
-    "ones_like": lambda x: x * 0 + 1,
-    "exp2": lambda x: np.exp(x * math.log(2)),
-    "log2": lambda x: np.log(x) / math.log(2),
-    "log10": lambda x: np.log(x) / math.log(10),
     "logaddexp": lambda a, b: np.where(
         a > b, a + call("softplus", b - a), b + call("softplus", a - b)
     ),
-    "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
-    "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
-    "tan": lambda x: np.sin(x) / np.cos(x),
-    "sinc": lambda x: sine_ratio(np.sin(math.pi * x), math.pi * x),
     "erfc": lambda x: 2 * call("normal_cdf", -math.sqrt(2) * x),
 }

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from canter import checks
-from canter.formula.tracing import Formula, call, gate, sine_ratio
+from canter.formula.composed import sine_ratio
+from canter.formula.tracing import Formula, call, gate
 from canter.functions import activator as base
 from canter.functions.activator import Activator, BiasStart, activator
 from canter.functions.special import PReLU, RReLU, Softmax
@@ -68,7 +69,10 @@ def as_activator(given: Any) -> Layer:
     if isinstance(given, Layer):
         return given
     if isinstance(given, type) or not callable(given):
-        raise TypeError(f"An activation is an activator, its name or a function, not {given!r}.")
+        hint = " Give settings by name: leakyrelu(alpha=0.2)." * isinstance(given, np.floating)
+        raise TypeError(
+            f"An activation is an activator, its name or a function, not {given!r}.{hint}"
+        )
     return activator(given)
 
 
