@@ -135,6 +135,31 @@ def test_reordered_columns_are_put_back(fitted, frame, tmp_path):
     assert fitted.evaluate(swapped, [21]) == {"loss": 0}
 
 
+def test_input_derivatives_are_in_the_order_of_the_given_columns(frame):
+    net = ct.Network(ct.Dense(3, 1, set_w=[[1, 10, 100]]))
+    net.step(frame({"a": [1], "b": [1], "c": [1]}), [0], loss=ct.mse, optimizer=ct.Descent(0))
+    turned = frame({"b": [2], "c": [3], "a": [1]})
+    assert net(turned) == 321
+    assert net.jacobian(turned).tolist() == [[[10, 100, 1]]]
+    assert net.vjp(turned, [1])[0].tolist() == [[10, 100, 1]]
+
+
+def test_a_fitted_network_keeps_its_columns_when_trained_inside_another(fitted, frame):
+    outer, swapped = ct.Network(fitted, ct.relu), frame({"b": [2], "a": [1]})
+    history = outer.fit(swapped, [21], loss=ct.mse, optimizer=ct.Descent(0), epochs=1)
+    assert history["loss"] == [0] and outer(swapped) == 21
+
+
+def test_a_bad_cell_of_a_frame_is_named_by_its_column(fitted, frame):
+    bad, first = (
+        frame({"b": [2.0, np.nan], "a": [1, 1]}),
+        ct.Network(ct.Standardize(), ct.Dense(2, 1)),
+    )
+    for method in (fitted.fit, fitted.step, fitted.evaluate, fitted.gradients, first.fit):
+        with pytest.raises(ValueError, match="x holds nan at row 1, column 'b'"):
+            method(bad, [1, 2], loss=ct.mse)
+
+
 @pytest.mark.parametrize("names", ["ac", "a", "abc"])
 def test_other_columns_are_refused(fitted, frame, names):
     with pytest.raises(ValueError, match=r"fitted on \['a', 'b'\]"):
@@ -152,10 +177,10 @@ BAD = {
     "ragged": [[1, 2], [3]],
     "a ragged row at row 0": np.array([[1, 2], [3]], object),
     "holds text \\(": [["1", "2"]],
-    "text at row 1, column 0": pd.DataFrame({"a": [1, "many"], "b": [1, 2]}),
-    "text at row 0, column 1": pl.DataFrame({"a": [1], "b": ["x"]}),
+    "text at row 1, column 'a'": pd.DataFrame({"a": [1, "many"], "b": [1, 2]}),
+    "text at row 0, column 'b'": pl.DataFrame({"a": [1], "b": ["x"]}),
     "no real number at row 0, column 1: None": [[1, None]],
-    "no real number at row 1, column 0: <NA>": pd.DataFrame(
+    "no real number at row 1, column 'a': <NA>": pd.DataFrame(
         {"a": pd.array([True, None]), "b": [1, 2]}
     ),
     "complex": [[1j, 2]],

@@ -160,9 +160,33 @@ def test_poisson_needs_a_positive_output_and_says_so(ending):
         loss_and_gradient([[1], [-1]], [2, 1], ct.poisson, *ending)
 
 
-def test_poisson_never_rewards_a_negative_rate():
+@pytest.mark.parametrize("method", ["fit", "step", "evaluate", "gradients"])
+@pytest.mark.parametrize(
+    ("loss", "need"),
+    [
+        (ct.poisson, "positive outputs"),
+        (ct.binary_cross_entropy(from_logits=False), "probabilities"),
+    ],
+)
+def test_an_output_that_the_loss_cannot_take_is_named_and_changes_nothing(method, loss, need):
     net = ct.Network(ct.Residual(ct.Dense(1, 1, ct.exp, set_w=[[0]])))
-    assert np.isnan(net.evaluate([[-5]], [0], loss=ct.poisson)["loss"])
+    with pytest.raises(ValueError, match=f"needs {need}, but the output for row 1 is -4"):
+        getattr(net, method)([[-0.5], [-5]], [1, 0], loss=loss)
+    assert net([[-5]]) == -4 and net.optimizer is None
+
+
+def test_poisson_takes_any_ending_whose_outputs_are_positive():
+    net = ct.Network(ct.Residual(ct.Dense(1, 1, ct.exp, set_w=[[0]])))
+    assert net.evaluate([[1]], [3], loss=ct.poisson)["loss"] == pytest.approx(2 - 3 * math.log(2))
+    with pytest.raises(ValueError, match="In the validation data, poisson needs positive"):
+        net.fit([[1]], [3], loss=ct.poisson, validation=([[-5]], [0]))
+
+
+def test_a_rate_that_turns_negative_in_training_is_named():
+    net = ct.Network(ct.Residual(ct.Dense(1, 1, set_w=[[0]])))
+    with pytest.raises(ct.DivergenceError, match="poisson also needs positive outputs"):
+        net.fit([[1]], [0], loss=ct.poisson, optimizer=ct.Descent(1))
+    assert net([[1]]) == 1
 
 
 def test_probabilities_alone():

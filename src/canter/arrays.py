@@ -12,13 +12,11 @@ AxisOrder = Literal["BCHW", "BHWC", "WHCB"]
 
 def as_array(data: Any, name: str = "x") -> Array:
     """`data` as real numbers of at most 64 bits, in whatever type, order and memory it has."""
-    if type(data) is not np.ndarray:
-        data = _unwrapped(data, name)
-    array: Array = data
+    array: Array = data if type(data) is np.ndarray else _unwrapped(data, name)
     if array.dtype.kind in "biuf":
         return array if array.itemsize <= 8 else array.astype(np.float64)
     if array.dtype.kind == "O":
-        return _from_objects(array, name)
+        return _from_objects(array, name, column_names(data))
     kinds = {"c": "complex numbers", "M": "dates", "m": "durations", "V": "records"}
     raise TypeError(
         f"{name} holds {kinds.get(array.dtype.kind, 'text')} ({array.dtype}), "
@@ -48,14 +46,14 @@ def _is_masked(data: Any) -> bool:
     return isinstance(data, np.ndarray) and hasattr(data, "mask") and bool(np.ma.is_masked(data))
 
 
-def _from_objects(array: Array, name: str) -> Array:
+def _from_objects(array: Array, name: str, columns: list[str] | None) -> Array:
     """Frames with mixed or nullable columns arrive as Python objects."""
     if strange := [kind for kind in set(map(type, array.flat)) if not _is_real(kind)]:
         place, cell = next(item for item in np.ndenumerate(array) if type(item[1]) in strange)
         what = "a ragged row" if isinstance(cell, list | tuple | np.ndarray) else "no real number"
         raise ValueError(
             f"{name} holds {'text' if isinstance(cell, str | bytes) else what} at "
-            f"{describe_cell(place)}: {reprlib.repr(cell)}. Encode, fill or drop it."
+            f"{describe_cell(place, columns)}: {reprlib.repr(cell)}. Encode, fill or drop it."
         )
     return array.astype(np.float64)
 
@@ -65,11 +63,14 @@ def _is_real(kind: type) -> bool:
     return hasattr(kind, "__float__") and not issubclass(kind, others)
 
 
-def describe_cell(place: Any) -> str:
+def describe_cell(place: Any, columns: list[str] | None = None) -> str:
     row, *rest = [int(index) for index in place] or [0]
     if len(rest) > 1:
         return f"row {row}, element {tuple(rest)}"
-    return f"row {row}, column {rest[0]}" if rest else f"row {row}"
+    if not rest:
+        return f"row {row}"
+    named = columns[rest[0]] if columns and rest[0] < len(columns) else rest[0]
+    return f"row {row}, column {named!r}"
 
 
 def column_names(data: Any) -> list[str] | None:
@@ -78,21 +79,20 @@ def column_names(data: Any) -> list[str] | None:
     return None if columns is None else [str(name) for name in columns]
 
 
-def with_columns(data: Any, expected: list[str] | None, name: str = "x") -> Array:
-    """`data` as an array. A frame, or one row of it, is put in the `expected` order of columns."""
-    array = as_array(data, name)
-    if expected is None or array is data:
-        return array
+def column_order(data: Any, expected: list[str] | None) -> list[int] | None:
+    """Where a frame, or one row of it, has the `expected` columns. None if they are in order."""
+    if expected is None:
+        return None
     names = column_names(data) or _row_labels(data, expected)
     if names is None or names == expected:
-        return array
+        return None
     places = {column: place for place, column in enumerate(names)}
     if len(places) < len(names) or sorted(names) != sorted(expected):
         raise ValueError(
-            f"{name} has the columns {_listed(names)}, but the network was fitted on "
+            f"x has the columns {_listed(names)}, but the network was fitted on "
             f"{_listed(expected)}. Rename them, or pass an array."
         )
-    return array[..., [places[column] for column in expected]]
+    return [places[column] for column in expected]
 
 
 def _row_labels(data: Any, expected: list[str]) -> list[str] | None:

@@ -27,6 +27,8 @@ class Data:
     weights: Array | None = None
     subset: Array | None = None
     """The numbers of the rows to use, if not all."""
+    columns: list[str] | None = None
+    """The names of x's columns, for errors."""
 
     def __len__(self) -> int:
         return len(self.x if self.subset is None else self.subset)
@@ -49,6 +51,10 @@ class Data:
             self.x if array is None else array for array in (self.x, output, self.y, self.weights)
         )
 
+    def numbers(self, block: Any) -> Array:
+        """Of the rows in one of the `blocks`."""
+        return np.arange(*block.indices(len(self))) if isinstance(block, slice) else block
+
     def blocks(self, array: Array) -> Iterator[Any]:
         """Indices of the rows in use, so few at a time that a copy of those rows is small."""
         size = max(_BLOCK_ELEMENTS // max(array[:1].size, 1), 1)
@@ -65,11 +71,12 @@ def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
             block = array[rows]
             cells = block.reshape(len(block), -1)[:, feed.elements.ravel()]
             for row, place in np.argwhere(_refused(cells, feed, dtype))[:1]:
-                number = rows.start + row if isinstance(rows, slice) else rows[row]
                 within = np.unravel_index(feed.elements.flat[place], array.shape[1:])
+                columns = data.columns if feed.source.slot == INPUT else None
+                cell = describe_cell((data.numbers(rows)[row], *within), columns)
                 raise DataError(
-                    f"{_NAMES[feed.source.slot]} holds {cells[row, place]} at "
-                    f"{describe_cell((number, *within))}, but must hold {_wanted(feed, dtype)}."
+                    f"{_NAMES[feed.source.slot]} holds {cells[row, place]} at {cell}, "
+                    f"but must hold {_wanted(feed, dtype)}."
                 )
     raise DataError("The data changed while it was being read, or another process has bad data.")
 

@@ -1,11 +1,12 @@
-"""A loss called alone, on arrays."""
+"""A loss on arrays of outputs, with no network."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from canter.arrays import as_array
-from canter.compiled.data import Data
+from canter.compiled.data import Data, DataError
 from canter.compiled.passes import Pass, forward_size
 from canter.compiled.programs import remembered
 from canter.functions.activator import float_type
@@ -30,7 +31,7 @@ def loss_alone(loss: Loss, outputs: Any, targets: Any, reduction: str) -> Any:
             f"outputs have shape {x.shape} and targets {y.shape}: "
             "both need the same rows, at least one."
         )
-    _check_range(loss, x)
+    check_outputs(loss, x, range(len(x)))
     data = Data(x, y)
     key = (loss.key, data.key(), forward_size(len(x)))
     elements = remembered(_passes, key, lambda: _compile(loss, data)).run(data)[0]
@@ -42,14 +43,14 @@ def loss_alone(loss: Loss, outputs: Any, targets: Any, reduction: str) -> Any:
         return elements.dtype.type(total / elements.size if reduction == "mean" else total)
 
 
-def _check_range(loss: Loss, x: Array) -> None:
-    if loss.linked and (x < 0).any():
-        raise ValueError(f"{loss.name} needs positive outputs, but the least is {np.nanmin(x)}.")
-    if loss.link and not (loss.linked or loss.reads_logits) and ((x < 0) | (x > 1)).any():
-        raise ValueError(
-            f"{loss!r} needs probabilities, but the outputs go from {np.nanmin(x)} to "
-            f"{np.nanmax(x)}. For logits, leave from_logits=True."
-        )
+def check_outputs(loss: Loss, outputs: Array, rows: Sequence[int] | Array) -> None:
+    """Raise if the loss is not defined for these outputs, which belong to the numbered `rows`."""
+    if need := loss.need:
+        for place in np.argwhere((outputs < 0) | (outputs > need.most))[:1]:
+            raise DataError(
+                f"{loss!r} needs {need.what}, but the output for row {rows[place[0]]} is "
+                f"{outputs[tuple(place)]:g}. {need.remedy}"
+            )
 
 
 def _compile(loss: Loss, data: Data) -> Pass:

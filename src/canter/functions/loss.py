@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +17,14 @@ from canter.graph.trace import TARGET, active
 from canter.memory import Shape
 
 REDUCTIONS = ("mean", "sum", "none")
+
+
+class Need(NamedTuple):
+    """Outputs from 0 to `most`, with the words for an error."""
+
+    what: str
+    most: float
+    remedy: str
 
 
 def last_activation(output: Tensor) -> tuple[Activation | None, Tensor]:
@@ -83,6 +91,15 @@ class Loss:
     def reads_logits(self) -> bool:
         from_logits: bool = self.traced.settings.get("from_logits", True)
         return self.link is not None and not self.linked and from_logits
+
+    @property
+    def need(self) -> Need | None:
+        """What the outputs must be, unless any number will do."""
+        if self.linked:
+            return Need("positive outputs", math.inf, "End the network in exp or softplus.")
+        if self.link and not self.reads_logits:
+            return Need("probabilities", 1, "For logits, leave from_logits=True.")
+        return None
 
     def target(self, given: Shape, output: Shape) -> Tensor:
         """The targets as a tensor, if samples of shape `given` suit outputs of shape `output`."""

@@ -11,6 +11,8 @@ from canter.compiled.passes import Pass
 from canter.layers.shapes import Flatten
 from canter.memory import Array
 from canter.training import edge
+from canter.training.scoring import blame_outputs
+from canter.training.splitting import normalized
 
 if TYPE_CHECKING:
     from canter.network import Network
@@ -32,10 +34,12 @@ def gradients(
     objective = network.standing.objective_for(loss)
     data = edge.pairs(network, x, y, weights)[0]
     _check_rows_are_apart(network, data.x)
-    data = data if objective.count_weights else edge.normalized(data)
+    data = data if objective.count_weights else normalized(data)
     with network.lock:
         compiled = network.programs().gradients(network, data, objective)
         total = compiled.run(data, whole=True, settings=objective.penalty or 0)[1]
+        if not math.isfinite(total):
+            blame_outputs(network, data, objective.loss)
         return total / len(data), _copies(compiled)
 
 
@@ -47,6 +51,7 @@ def vjp(network: "Network", x: Any, cotangent: Any) -> tuple[Array, dict[str, Ar
     with network.lock:
         compiled = network.programs().pullback(network, data, parameters=True)
         change = cast(Array, compiled.run(data, whole=True)[0])
+        change = edge.in_given_order(network, x, change)
         return edge.outputs(change, network.layout, single), _copies(compiled)
 
 
@@ -64,6 +69,7 @@ def jacobian(network: "Network", x: Any) -> Array:
         chosen.flat[output] = 1
         compiled.run(data, out=result[:, output])
         chosen.flat[output] = 0
+    result = edge.in_given_order(network, x, result)
     result = _in_layout(result.reshape(len(rows), *shape, *sample), len(shape), network.layout)
     return cast(Array, edge.without_batch(result, network.layout)) if single else result
 

@@ -5,6 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
+from canter.functions.loss import Loss
 from canter.optimizers.base import Optimizer
 from canter.schedules import rates
 from canter.training.scoring import score
@@ -31,9 +32,10 @@ class Diverged(Exception):
     """Raised inside training with the epoch's number, and answered by going back."""
 
 
-def advice(optimizer: Optimizer) -> str:
+def advice(optimizer: Optimizer, loss: Loss) -> str:
     rate = float(rates(optimizer.settings()["lr"], np.array(optimizer.steps)))
-    return f"The learning rate was {rate:g}: try a smaller one, scale the data, or set clip_norm."
+    usual = f"The learning rate was {rate:g}: try a smaller one, scale the data, or set clip_norm."
+    return f"{usual} {loss!r} also needs {loss.need.what} at every step." if loss.need else usual
 
 
 class Watch:
@@ -111,13 +113,19 @@ class Watch:
                 now.restore(network, optimizer)
         return self._usual
 
-    def _present_loss(self) -> float:
+    def _present_loss(self, lenient: bool = True) -> float:
         network, objective, _, _, company, _ = self._call
-        return score(network, self._source.parts(), objective.loss, {}, company=company)["loss"]
+        parts = self._source.parts()
+        return score(network, parts, objective.loss, {}, company=company, lenient=lenient)["loss"]
+
+    def check_outputs(self) -> None:
+        """After going back: raise if even this state gives outputs that the loss cannot take."""
+        if self._call.objective.loss.need:
+            self._present_loss(lenient=False)
 
     def go_back(self, epoch: int, run: Run) -> DivergenceError:
         network, optimizer = self._call.network, self._call.optimizer
-        cause = advice(optimizer)
+        cause = advice(optimizer, self._call.objective.loss)
         if not (run.best and self._restores_soundly(run.best)):
             self._good.restore(network, optimizer)
         done, steps = network.standing.epoch - run.first_epoch, network.standing.place

@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from canter.arrays import as_array, describe_cell, from_batch_first, to_batch_first, with_columns
+from canter.arrays import (
+    as_array,
+    column_names,
+    column_order,
+    describe_cell,
+    from_batch_first,
+    to_batch_first,
+)
 from canter.compiled.data import Data
 from canter.compiled.programs import remembered
 from canter.layers.containers import Chain
@@ -21,14 +28,32 @@ def inputs(
     if not len(network):
         raise ValueError("The network has no layers. Give it some, or use add_layer.")
     layout = layout or network.layout
-    # With the batch last, the columns of a frame are samples.
-    array = with_columns(x, None if layout == "WHCB" else _fitted_columns(network))
+    array = as_array(x)
+    if array is not x and (order := column_order(x, columns(network, layout))):
+        array = array[..., order]
     if array.ndim > 1:
         return to_batch_first(array, layout), False
     paired = targets is not None and to_batch_first(targets, layout).shape[:1] == array.shape
     if network.takes_single(paired) is False:
         return array.reshape(-1), not array.ndim
     return array.reshape(-1)[None], True
+
+
+def columns(network: "Network", layout: str | None = None) -> list[str] | None:
+    """The names of the inputs. With the batch last, the columns of a frame are samples."""
+    return None if (layout or network.layout) == "WHCB" else _fitted_columns(network)
+
+
+def remember_columns(network: "Network", x: Any) -> None:
+    """Those of the first frame that the network is trained on."""
+    if names := column_names(x):
+        network.standing.columns = _fitted_columns(network) or names
+
+
+def in_given_order(network: "Network", x: Any, derivatives: Array) -> Array:
+    """With the last axis, that of the inputs, in the order of the columns of `x`."""
+    order = column_order(x, columns(network))
+    return derivatives[..., np.argsort(order)] if order else derivatives
 
 
 def _fitted_columns(layer: Any) -> list[str] | None:
@@ -54,7 +79,8 @@ def pairs(network: "Network", x: Any, y: Any, weights: Any = None) -> tuple[Data
     targets = as_array(y, "y")
     rows, single = inputs(network, x, targets=targets)
     targets = target_rows(network, rows, single, targets, "y")
-    return Data(rows, targets, None if weights is None else row_weights(weights, len(rows))), single
+    weights = None if weights is None else row_weights(weights, len(rows))
+    return Data(rows, targets, weights, columns=columns(network)), single
 
 
 def target_rows(network: "Network", rows: Array, single: bool, targets: Array, name: str) -> Array:
@@ -99,16 +125,6 @@ def row_weights(given: Any, rows: int) -> Array:
             "but must be finite and not negative."
         )
     return weights
-
-
-def normalized(data: Data) -> Data:
-    """With the weights of the rows in use scaled to mean 1."""
-    if data.weights is None:
-        return data
-    mean = (data.weights if data.subset is None else data.weights[data.subset]).mean()
-    if not mean:
-        raise ValueError("The weights of all rows are 0.")
-    return Data(data.x, data.y, data.weights / mean, data.subset)
 
 
 def batch(network: "Network", item: Any) -> Data:

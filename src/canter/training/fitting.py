@@ -114,12 +114,11 @@ class _Loop:
     def run(self) -> History:
         state, options = self.state, self.options
         shown = options.progress and not self.company.rank
-        progress = Progress(options.epochs, state.history, shown)
+        progress, diverged = Progress(options.epochs, state.history, shown), None
         try:
             self._train(progress)
         except Diverged as failure:
-            self._commit()
-            raise self.watch.go_back(failure.args[0], state) from None
+            diverged = self.watch.go_back(failure.args[0], state)
         except BaseException as error:
             if not isinstance(error, ValueError | TypeError):  # which is how bad data shows
                 self._commit()
@@ -127,7 +126,11 @@ class _Loop:
             raise
         finally:
             progress.close()
+        if diverged:
+            self.watch.check_outputs()
         self._commit()
+        if diverged:
+            raise diverged
         self.watch.close()
         return state.history
 

@@ -1,15 +1,13 @@
 """From the arguments of `fit` to what it trains on and what it validates on."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-from canter.arrays import column_names
 from canter.compiled.data import Data
 from canter.training import edge, splitting
-from canter.training.company import Company
 from canter.training.options import Call
 from canter.training.sources import Arrays, Batches, Source
 
@@ -34,10 +32,9 @@ class Loader:
             raise TypeError("y is missing. Without it, x must be an iterable of (x, y) batches.")
 
     def __iter__(self) -> Iterator[Data]:
-        standing = self.network.standing
         for item in self.items:
             data = edge.batch(self.network, item)
-            standing.columns = standing.columns or column_names(item[0])
+            edge.remember_columns(self.network, item[0])
             yield data
 
     def __length_hint__(self) -> int:
@@ -56,7 +53,7 @@ def prepare(call: Call, x: Any, y: Any) -> tuple[Source, Iterable[Data] | None]:
         raise TypeError(f"validation must be (x, y), batches or a fraction, but is of type {kind}.")
     if held is None and not _is_pair(given):
         return source, Loader(network, given)
-    return source, [_normalized(held or edge.batch(network, given), call.company)]
+    return source, [splitting.normalized(held or edge.batch(network, given), call.company)]
 
 
 def _batches(call: Call, items: Any) -> Source:
@@ -73,24 +70,16 @@ def _batches(call: Call, items: Any) -> Source:
 def _arrays(call: Call, x: Any, y: Any) -> tuple[Source, Data | None]:
     network, objective, _, options, company, _ = call
     standing, held = network.standing, None
-    standing.columns = company.from_first(lambda: standing.columns or column_names(x))
+    edge.remember_columns(network, x)
+    standing.columns = company.from_first(lambda: standing.columns)
     data = edge.pairs(network, x, y, options.sample_weight)[0]
     if isinstance(options.validation, Real):
         data, held = splitting.split(data, options.validation, objective.loss, standing.seed)
     if options.class_weight is not None:
         data = splitting.with_class_weights(call, data)
-    return Arrays(call, data if objective.count_weights else _normalized(data, company)), held
-
-
-def _normalized(data: Data, company: Company) -> Data:
-    """With the weights scaled to mean 1 over the rows in use of all processes."""
-    company.agree(lambda: {"use of weights": data.weights is None})
-    if data.weights is None:
-        return data
-    weight, rows = map(sum, zip(*company.gather((splitting.weight_of(data), len(data)))))
-    if not weight:
-        raise ValueError("The weights of all rows are 0.")
-    return replace(data, weights=data.weights / (weight / rows))
+    if not objective.count_weights:
+        data = splitting.normalized(data, company)
+    return Arrays(call, data), held
 
 
 def _is_iterable(given: Any) -> bool:

@@ -1,17 +1,19 @@
 """Losses and metrics of data that is not trained on."""
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from canter.compiled.data import Data
+from canter.compiled.losses import check_outputs
 from canter.functions.loss import Loss
 from canter.memory import Array
 from canter.metrics import Metric, Reading, by_name, measure
 from canter.training import edge
 from canter.training.company import ALONE, Company
-from canter.training.splitting import weight_of
+from canter.training.splitting import normalized, weight_of
 
 if TYPE_CHECKING:
     from canter.network import Network
@@ -24,7 +26,7 @@ def evaluate(
     optional = loss is None and standing.objective is None and named
     chosen = None if optional else standing.objective_for(loss).loss
     if y is not None:
-        data = edge.normalized(edge.pairs(network, x, y, weights)[0])
+        data = normalized(edge.pairs(network, x, y, weights)[0])
         return score(network, [data], chosen, named)
     if weights is not None:
         raise ValueError("sample_weight needs arrays. Give each batch as (x, y, weights).")
@@ -38,12 +40,18 @@ def score(
     metrics: dict[str, Metric],
     bfloat16: bool = False,
     company: Company = ALONE,
+    lenient: bool = False,
 ) -> dict[str, float]:
-    """The weighted mean loss, and the metrics, over the parts of all processes."""
+    """The weighted mean loss, and the metrics, over the parts of all processes.
+
+    If `lenient`, outputs that the loss is not defined for give NaN and no error.
+    """
     total, weight, seen, compiled = 0.0, 0.0, [], None
     for data in parts:
         compiled = network.programs().scoring(network, data, loss, bool(metrics), bfloat16)
         outputs, summed = compiled.run(data)
+        if loss and not (lenient or math.isfinite(summed)):
+            blame_outputs(network, data, loss)
         total, weight = total + summed, weight + weight_of(data)
         if outputs is not None and data.y is not None:
             # A loader may fill the same array again for its next batch.
@@ -59,6 +67,15 @@ def score(
         reading = Reading(loss, compiled.notes["ending"], network.layout)
         scores |= measured(metrics, seen, reading, company)
     return scores
+
+
+def blame_outputs(network: "Network", data: Data, loss: Loss) -> None:
+    """After a loss that was not finite: raise if the cause is an output that it cannot take."""
+    for block in data.blocks(data.x) if loss.need else ():
+        rows = Data(data.x[block])
+        outputs = network.programs().forward(network, rows).run(rows)[0]
+        assert outputs is not None
+        check_outputs(loss, outputs, data.numbers(block))
 
 
 def measured(

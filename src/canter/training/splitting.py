@@ -12,6 +12,7 @@ from canter.compiled.data import Data
 from canter.functions.loss import Loss
 from canter.memory import Array
 from canter.metrics import YES_NO_LOSSES
+from canter.training.company import ALONE, Company
 from canter.training.options import Call
 
 
@@ -20,6 +21,17 @@ def weight_of(data: Data) -> float:
     if data.weights is None:
         return len(data)
     return float((data.weights if data.subset is None else data.weights[data.subset]).sum())
+
+
+def normalized(data: Data, company: Company = ALONE) -> Data:
+    """With the weights scaled to mean 1 over the rows in use of all processes."""
+    company.agree(lambda: {"use of weights": data.weights is None})
+    if data.weights is None:
+        return data
+    weight, rows = map(sum, zip(*company.gather((weight_of(data), len(data)))))
+    if not weight:
+        raise ValueError("The weights of all rows are 0.")
+    return replace(data, weights=data.weights / (weight / rows))
 
 
 def _classes_of(data: Data) -> Array | None:

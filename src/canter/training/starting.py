@@ -116,8 +116,7 @@ def _unfitted_inputs(
     for data in parts:
         compiled = remembered(passes, (data.key(), forward_size(len(data))), make)
         for rows in data.blocks(data.x):
-            numbers = np.arange(*rows.indices(len(data))) if isinstance(rows, slice) else rows
-            values = compiled.run(Data(data.x, subset=numbers))[0]
+            values = compiled.run(Data(data.x, subset=data.numbers(rows), columns=data.columns))[0]
             assert values is not None
             yield values
 

@@ -14,6 +14,7 @@ from canter.memory import Array
 from canter.optimizers.base import Optimizer
 from canter.training import edge
 from canter.training.divergence import DivergenceError, advice
+from canter.training.scoring import blame_outputs
 
 if TYPE_CHECKING:
     from canter.network import Network
@@ -47,6 +48,7 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
     steady = loss if isinstance(loss, Loss | Objective | str) else None
     plan = _Plan(steady, objective, trainer, optimizer)
     mean = _take(network, plan, data.arguments()[:3])
+    edge.remember_columns(network, x)
     standing.sample_shape = data.x.shape[1:]
     for parameter in trainer.parameters.values():
         parameter.pristine = False
@@ -65,10 +67,12 @@ def _take(network: "Network", plan: _Plan, arrays: tuple[Array, ...]) -> float:
         if optimizer.steps > before:
             standing.steps += 1
             standing.objective, standing.optimizer = objective, optimizer
+    if done > 0:
+        return total / len(arrays[0])
+    data = Data(arrays[0], arrays[2], columns=edge.columns(network))
     if done < 0:
-        blame(trainer.program, Data(arrays[0], arrays[2]), network.dtype)
-    if not done:
-        raise DivergenceError(
-            f"The loss is not finite, so this step was not taken. {advice(optimizer)}"
-        )
-    return total / len(arrays[0])
+        blame(trainer.program, data, network.dtype)
+    blame_outputs(network, data, objective.loss)
+    raise DivergenceError(
+        f"The loss is not finite, so this step was not taken. {advice(optimizer, objective.loss)}"
+    )
