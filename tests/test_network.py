@@ -43,7 +43,33 @@ def test_every_public_name_exists():
     assert ct.NetWork is ct.Network
 
 
+def test_the_estimators_are_imported_when_first_named(monkeypatch):
+    module = pytest.importorskip("canter.sklearn")
+    monkeypatch.delattr(ct, "sklearn")
+    assert ct.sklearn is module and not hasattr(ct, "scikit")
+
+
 # The layers
+
+
+def test_freezing_a_slice_or_a_network_freezes_its_layers(tmp_path):
+    net = ct.Network(ct.Dense(1, 2), ct.tanh, ct.Dense(2, 1), seed=0)
+
+    def trained(net):
+        before = {key: array.copy() for key, array in net.parameters().items()}
+        net.step([1], [5], loss=ct.mse, optimizer=ct.Descent(0.01))
+        return {key[0] for key, array in net.parameters().items() if (array != before[key]).any()}
+
+    net[:2].trainable = False
+    assert trained(net) == {"2"} and net.trainable and not net[:2].trainable
+    ct.Network(net[:2], ct.Dense(2, 1)).save(tmp_path / "model")
+    loaded = ct.load(tmp_path / "model")
+    assert trained(loaded) == {"1"}
+    loaded[0].trainable = True
+    assert trained(loaded) == {"0", "1"}
+    net.trainable = False
+    net[0].trainable = True
+    assert trained(net) == {"0"}
 
 
 def test_indexing():

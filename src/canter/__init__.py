@@ -1,7 +1,8 @@
 """Small and medium neural networks, trained fast on ordinary CPUs."""
 
+import importlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from canter import schedules
 from canter.files.errors import ModelFileError
@@ -99,6 +100,14 @@ NetWork = Network
 σ, hardσ, logσ, silu = sigmoid, hardsigmoid, logsigmoid, swish
 elu_activator, exp_activator, identity_activator = elu, exp, identity
 relu_activator, sigmoid_activator = relu, sigmoid
+
+
+if not TYPE_CHECKING:  # which would take every misspelt name for an attribute
+
+    def __getattr__(name: str) -> Any:
+        if name == "sklearn":
+            return importlib.import_module("canter.sklearn")
+        raise AttributeError(f"module 'canter' has no attribute {name!r}")
 
 
 def load(path: str | os.PathLike[str]) -> Network:

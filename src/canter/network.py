@@ -12,6 +12,7 @@ from canter import checks
 from canter.arrays import AxisOrder, check_order
 from canter.compiled.data import Data
 from canter.compiled.programs import Programs, remembered
+from canter.functions.activator import Activation
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active
 from canter.kernels.protocol import Job
@@ -135,6 +136,22 @@ class Network(Chain):
         return self._standing.optimizer
 
     # The layers
+
+    @property
+    def trainable(self) -> bool:
+        """Its layers hold this, so that freezing a slice freezes them in the whole network too."""
+        return any(layer.trainable for layer in self._freezable()) or not self._freezable()
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        for layer in self._freezable():
+            layer.trainable = value
+
+    def _freezable(self) -> list[Layer]:
+        """Activators without weights are shared by every network."""
+        return [
+            each for each in self.layers if each._parameters or not isinstance(each, Activation)
+        ]
 
     def __len__(self) -> int:
         return len(self.layers)
