@@ -26,11 +26,15 @@ TARGETS = targets.runnable() | {
     "windows": replace(X86, triple="x86_64-pc-windows-msvc"),
 }
 
+STACK_PROBE = "__chkstk"
+"""Windows requires this call for frames above a page, and has it in every process (ntdll)."""
+
 
 def outside_symbols(assembly):
     called = re.findall(r"^\s+(?:callq?|jmp|bl|b)\s+([A-Za-z_]\w*)", assembly, re.MULTILINE)
     loaded = re.findall(r"(\w+)@GOT", assembly) + re.findall(r":got:(\w+)", assembly)
-    return {*called, *loaded} - set(re.findall(r"^(\w+):", assembly, re.MULTILINE))
+    loaded += re.findall(r"movabsq\s+\$([A-Za-z_]\w*),", assembly)
+    return {*called, *loaded} - {STACK_PROBE, *re.findall(r"^(\w+):", assembly, re.MULTILINE)}
 
 
 def every_activator():

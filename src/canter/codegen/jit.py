@@ -4,7 +4,7 @@ import itertools
 import os
 import threading
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,6 +14,7 @@ from canter.codegen.kernel import Kernel
 from canter.codegen.target import Target
 
 _library_numbers = itertools.count()
+_LIBRARIES_PER_ENGINE = 32
 LOCK: Any = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM in the middle of another thread's compilation.
@@ -62,9 +63,9 @@ class Module:
             builder.add_object_img(_machine(self.target).emit_object(self._parsed()))
             for name in names:
                 builder.export_symbol(name)
-            library = builder.add_current_process().link(
-                _engine(), f"canter{next(_library_numbers)}"
-            )
+            number = next(_library_numbers)
+            engine = _engine(number // _LIBRARIES_PER_ENGINE)
+            library = builder.add_current_process().link(engine, f"canter{number}")
         return {name: Function(library[name], library) for name in names}
 
 
@@ -76,12 +77,15 @@ def _machine(target: Target) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    # On Windows, "jit" asks for ELF objects, which are what the loader reads.
+    # On Windows, sections may be loaded far apart. With "jitdefault", llvmlite makes ELF objects
+    # there that can reach any address.
+    reloc, model = ("static", "jitdefault") if "windows" in target.triple else ("pic", "small")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=1, reloc="pic", codemodel="small", jit=True
+        target.cpu, target.features, opt=1, reloc=reloc, codemodel=model, jit=True
     )
 
 
-@cache
-def _engine() -> Any:
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine never forgets a library, so it is replaced. Its libraries keep it alive."""
     return llvm.create_lljit_compiler()

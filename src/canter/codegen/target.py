@@ -64,9 +64,8 @@ def runnable() -> dict[str, Target]:
     targets = {name: _x86(name, triple) for name in needs if all(map(has.get, needs[name]))}
     best = next(iter(targets))
     bfloat16 = best == "avx512" and has.get("avx512bf16", False)
-    return targets | {
-        best: replace(targets[best], cpu=cpu, features=has.flatten(), bfloat16=bfloat16)
-    }
+    targets[best] = replace(targets[best], cpu=cpu, features=has.flatten(), bfloat16=bfloat16)
+    return targets
 
 
 _chosen: list[Target] = []

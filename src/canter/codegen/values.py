@@ -99,11 +99,8 @@ class Value:
     # Counts and positions are never negative, and unsigned division is the cheaper one.
     __floordiv__ = _arithmetic("", "udiv", neutral=1)
     __mod__ = _arithmetic("", "urem")
-    __and__, __or__, __xor__ = (
-        _arithmetic("", "and_"),
-        _arithmetic("", "or_"),
-        _arithmetic("", "xor"),
-    )
+    __and__, __or__ = _arithmetic("", "and_"), _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(sign) for sign in ("<", "<=", ">", ">="))
     equals = _comparison("==")
@@ -123,10 +120,8 @@ class Value:
     def select(self, chosen: "Value | float", otherwise: "Value | float") -> "Value":
         """`chosen` where this condition holds, else `otherwise`."""
         model = chosen if isinstance(chosen, Value) else self.kernel.value(otherwise)
-        emitted = self.kernel.builder.select(
-            self.ir, model.match(chosen).ir, model.match(otherwise).ir
-        )
-        return model.like(emitted)
+        chosen, otherwise = model.match(chosen), model.match(otherwise)
+        return model.like(self.kernel.builder.select(self.ir, chosen.ir, otherwise.ir))
 
     def at_least(self, bound: "Value | float") -> "Value":
         """The larger of the two; a NaN in `self` stays."""

@@ -134,16 +134,12 @@ class View:
         return Value(self.kernel, loaded, INT64)
 
     def atomic(self, operation: str, operand: Integer) -> Value:
-        """ "add" or "xchg", in one step; gives the value before."""
-        value = self.kernel.value(operand)
-        return value.like(
-            self.kernel.builder.atomic_rmw(operation, self.pointer, value.ir, "acq_rel")
-        )
+        """Do "add" or "xchg" in one step. Gives the value before."""
+        k, value = self.kernel, self.kernel.value(operand)
+        return value.like(k.builder.atomic_rmw(operation, self.pointer, value.ir, "acq_rel"))
 
     def atomic_replace(self, expected: int, new: int) -> Value:
         """Store `new` if the word is `expected`, and tell whether it was."""
-        k = self.kernel
-        pair = k.builder.cmpxchg(
-            self.pointer, k.value(expected).ir, k.value(new).ir, "acq_rel", "acquire"
-        )
+        k, words = self.kernel, (self.kernel.value(word).ir for word in (expected, new))
+        pair = k.builder.cmpxchg(self.pointer, *words, "acq_rel", "acquire")
         return Value(k, k.builder.extract_value(pair, 1), BOOL)

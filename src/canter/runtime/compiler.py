@@ -9,7 +9,7 @@ from canter.kernels.protocol import Call, Operand, Routine
 
 Signature = tuple[Routine, tuple[Operand, ...]]
 
-_CAPACITY = 1024
+_CAPACITY = 512
 _cache: OrderedDict[tuple[Signature, Target], Function] = OrderedDict()
 compilations = 0
 """How many kernels this process has compiled."""

@@ -15,9 +15,8 @@ def available(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     limits = [MOST, len(affinity(0)) if affinity else os.cpu_count() or 1]
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no such file, or no limit in it
-            quota, period = map(
-                int, " ".join((cgroup / name).read_text() for name in names).split()
-            )
+            text = " ".join((cgroup / name).read_text() for name in names)
+            quota, period = map(int, text.split())
             limits.append(math.ceil(quota / period) if quota > 0 else MOST)
     with suppress(ValueError):
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]))

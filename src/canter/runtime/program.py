@@ -25,9 +25,8 @@ _Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 def form_of(array: Array) -> Form:
-    return Form(
-        array.dtype, tuple(s if n > 1 else 0 for s, n in zip(array.strides[1:], array.shape[1:]))
-    )
+    steps = zip(array.strides[1:], array.shape[1:])
+    return Form(array.dtype, tuple(stride if size > 1 else 0 for stride, size in steps))
 
 
 class Program:
@@ -70,13 +69,22 @@ class Frame:
             Space.TEAM: self._scratch(Space.TEAM, teams),
         }
         self._callbacks: list[object] = []
-        self.set(dict.fromkeys([Job.STEPS, Job.EPOCH_STEPS, Job.THREADS], 1) | {Job.BATCH: 1 << 62})
-        self.set({Job.TABLE: address_of(self.table), Job.TABLE_STRIDE: self.table.strides[0]})
         self.set(
-            {Job.PANEL: batching.panel, Job.CHUNK: batching.chunk, Job.SHARDS: batching.shards}
+            {
+                Job.STEPS: 1,
+                Job.EPOCH_STEPS: 1,
+                Job.THREADS: 1,
+                Job.BATCH: 1 << 62,
+                Job.TABLE: address_of(self.table),
+                Job.TABLE_STRIDE: self.table.strides[0],
+                Job.PANEL: batching.panel,
+                Job.CHUNK: batching.chunk,
+                Job.SHARDS: batching.shards,
+                Job.TEAMS: teams,
+                Job.TEAM_BYTES: self._memory[Space.TEAM].shape[1],
+                Job.BARRIERS: address_of(self._barriers),
+            }
         )
-        self.set({Job.TEAMS: teams, Job.TEAM_BYTES: self._memory[Space.TEAM].shape[1]})
-        self.set({Job.BARRIERS: address_of(self._barriers)})
         self._write_instructions()
 
     def set(self, words: Mapping[Job, int]) -> None:
