@@ -1,6 +1,7 @@
 """Arrays that generated code may read in whole vectors."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ Shape = tuple[int, ...]
 CACHE_LINE = 64
 SLACK = 256
 """The bytes past an array's end that a kernel may read, and then discards."""
+
+
+def plain_integers(numbers: Any) -> Shape:
+    """One whole number or several, of any type, as a tuple of Python's own."""
+    return tuple(map(operator.index, numbers if np.iterable(numbers) else [numbers]))
 
 
 def round_up(number: int, step: int) -> int:

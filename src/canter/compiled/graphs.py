@@ -1,7 +1,7 @@
 """The graphs of a network: forward, with a loss, with gradients, and with an update."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -53,9 +53,8 @@ class Settings:
 
     def column(self, formula: Expr, clock: Parameter | None = None) -> Tensor:
         key = (formula, clock if leaf("steps") in walk(formula) else None)
-        return Tensor.of(
-            self.columns.setdefault(key, nodes.Setting((), False, (), len(self.columns)))
-        )
+        fresh = nodes.Setting((), False, (), len(self.columns))
+        return Tensor.of(self.columns.setdefault(key, fresh))
 
     def named(self, name: str) -> Tensor:
         return self.column(leaf(("setting", name)))
@@ -74,9 +73,9 @@ def traced(
 
 
 def row_weights(data: Data) -> Any:
-    return (
-        1 if data.weights is None else Tensor.of(nodes.Input((), True, (), WEIGHT, (0, math.inf)))
-    )
+    if data.weights is None:
+        return 1
+    return Tensor.of(nodes.Input((), True, (), WEIGHT, (0, math.inf)))
 
 
 def summed_loss(loss: Loss, output: Tensor, data: Data, scale: float = 1) -> Tensor:
@@ -84,6 +83,10 @@ def summed_loss(loss: Loss, output: Tensor, data: Data, scale: float = 1) -> Ten
     assert data.y is not None
     elements = loss.elements(output, loss.target(data.y.shape[1:], output.shape))
     return ops.batch_sum(elements * (row_weights(data) * (scale / elements.size)), None)
+
+
+def _sum_of_squares(tensors: Iterable[Any]) -> Any:
+    return reduce(add, ((tensor * tensor).sum() for tensor in tensors))
 
 
 def loss_and_gradients(
@@ -99,16 +102,12 @@ def loss_and_gradients(
     # A batch without weight has no loss either, whatever it is divided by.
     count: Any = ops.batch_sum(row_weights(data)) if weighted else rows
     count = np.where(count > 0, count, 1) if weighted else count
-    penalized = {
-        k: p.tensor()
-        for k, p in parameters.items()
-        if objective.penalty is not None and len(p.shape) > 1
-    }
+    penalized = {}
+    if objective.penalty is not None:
+        penalized = {key: p.tensor() for key, p in parameters.items() if len(p.shape) > 1}
     reported: Any = total
     if penalized:
-        reported += (
-            settings.named("penalty") / 2 * reduce(add, ((w * w).sum() for w in penalized.values()))
-        )
+        reported += settings.named("penalty") / 2 * _sum_of_squares(penalized.values())
     report = (reported * (rows / count) if weighted else reported).node()
     found = backward(total.node(), 1, [parameter.stored() for parameter in parameters.values()])
     gradients = {key: found[parameter.stored()] for key, parameter in parameters.items()}
@@ -126,19 +125,15 @@ def add_updates(
 ) -> None:
     """Assign the new weights and the optimizer's new state."""
     if optimizer.clip_norm is not None:
-        norm = np.sqrt(
-            reduce(add, ((gradient * gradient).sum() for gradient in gradients.values()))
-        )
+        norm = np.sqrt(_sum_of_squares(gradients.values()))
         factor: Any = np.minimum(settings.named("clip_norm") / (norm + 1e-6), 1)
         gradients = {key: gradient * factor.stored() for key, gradient in gradients.items()}
     uniform = steady_parts(rule.results, lambda name: name == "steps" or name[0] == "setting")
     clocks: dict[int, Parameter] = {}
     for key, parameter in parameters.items():
         memory = optimizer.memory[parameter]
-        clock, targets = (
-            clocks.setdefault(memory.missed, parameter),
-            [parameter, *memory.arrays.values()],
-        )
+        clock = clocks.setdefault(memory.missed, parameter)
+        targets = [parameter, *memory.arrays.values()]
         known = {leaf("weight"): parameter.tensor(), leaf("gradient"): gradients[key].stored()}
         known |= {leaf(("state", name)): state.tensor() for name, state in memory.arrays.items()}
         known |= {part: settings.column(part, clock) for part in uniform}

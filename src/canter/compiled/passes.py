@@ -25,11 +25,9 @@ def forward_size(rows: int) -> int:
 
 def batch_size(rows: int) -> int:
     """The same, where all rows have to fit in one batch."""
-    return (
-        rows
-        if rows <= 4
-        else round_up(rows, max(4, 1 << rows.bit_length() - 2) if rows > 32 else 4)
-    )
+    if rows <= 4:
+        return rows
+    return round_up(rows, 1 << rows.bit_length() - 2 if rows > 32 else 4)
 
 
 @dataclass

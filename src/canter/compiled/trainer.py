@@ -15,6 +15,7 @@ from canter.kernels.protocol import Job
 from canter.layers.base import Layer
 from canter.memory import Array, address_of
 from canter.optimizers.base import Optimizer
+from canter.parameter import Parameter
 from canter.runtime import cores
 from canter.runtime.program import Frame, Program
 from canter.schedules import Schedule, rates, warmup
@@ -44,13 +45,7 @@ class Trainer:
                 raise ValueError(
                     "Flatten(keep_batch=False) cannot be trained on batches. Use Flatten()."
                 )
-            self.parameters = {
-                key: p for key, p in network.state(trainable=True).items() if p.learned
-            }
-            if not self.parameters:
-                raise ValueError(
-                    "There is nothing to train: no layer has weights that are not frozen."
-                )
+            self.parameters = _trainable(network)
             self.ending, self.shape = last_activation(output)[0], output.shape
             loss, gradients = loss_and_gradients(
                 objective, output, data, self.parameters, self.settings
@@ -93,9 +88,7 @@ class Trainer:
     def table(self, optimizer: Optimizer, objective: Objective, count: int) -> Array:
         """A line for each of the next `count` steps: room for its loss, and its settings."""
         steps = np.arange(optimizer.steps, optimizer.steps + count)
-        values: dict[Any, Any] = {
-            ("setting", name): value for name, value in optimizer.numbers().items()
-        }
+        values: dict[Any, Any] = {("setting", k): v for k, v in optimizer.numbers().items()}
         values["setting", "penalty"] = objective.penalty
         values["setting", "lr"] = lr = rates(optimizer.lr, steps)
         if callable(optimizer.lr) and not np.all(np.isfinite(lr) & (lr >= 0)):
@@ -112,15 +105,12 @@ class Trainer:
 
     def _line(self, optimizer: Optimizer, objective: Objective, count: int) -> int:
         """Where the next steps are in `_lines`, which runs ahead while settings stay put."""
-        line, unchanged = (
-            optimizer.steps - self._lines_from,
-            self._lines_for == (self.revision, objective.penalty),
-        )
+        line: int = optimizer.steps - self._lines_from
+        unchanged = self._lines_for == (self.revision, objective.penalty)
         if unchanged and 0 <= line <= len(self._lines) - count:
-            return line  # type: ignore[no-any-return]
-        ahead = (
-            min(8 * len(self._lines), 4096) if unchanged and _is_foreseeable(optimizer.lr) else 0
-        )
+            return line
+        steady = unchanged and _is_foreseeable(optimizer.lr)
+        ahead = min(8 * len(self._lines), 4096) if steady else 0
         self._lines = self.table(optimizer, objective, max(count, ahead))
         self._lines_from, self._lines_address = optimizer.steps, address_of(self._lines)
         self._lines_for = self.revision, objective.penalty
@@ -155,9 +145,8 @@ class Trainer:
         """Describe the next call. Gives the array in which its steps will leave their losses."""
         count = words[Job.STEPS]
         line = self._line(optimizer, objective, count)
-        self.frame.set(
-            {**words, Job.DONE: 0, Job.TABLE: self._lines_address + line * self._lines.strides[0]}
-        )
+        table = self._lines_address + line * self._lines.strides[0]
+        self.frame.set({**words, Job.DONE: 0, Job.TABLE: table})
         return self._lines[line : line + count, 0]
 
     def run(self, arrays: tuple[Array, ...], rows: int, threads: int) -> int:
@@ -168,8 +157,15 @@ class Trainer:
         return done
 
 
+def _trainable(network: Layer) -> dict[str, Parameter]:
+    parameters = {key: p for key, p in network.state(trainable=True).items() if p.learned}
+    if not parameters:
+        raise ValueError("There is nothing to train: no layer has weights that are not frozen.")
+    return parameters
+
+
 def _is_foreseeable(lr: Any) -> bool:
     """A user's function may depend on anything, so it is not asked before its time."""
-    return (
-        _is_foreseeable(lr.lr) if isinstance(lr, warmup) else isinstance(lr, Schedule | float | int)
-    )
+    if isinstance(lr, warmup):
+        return _is_foreseeable(lr.lr)
+    return isinstance(lr, Schedule | float | int)

@@ -61,10 +61,8 @@ def _(node: nodes.Map, gradient: Tensor, needed: list[Node]) -> Shares:
         if slope.expr is ZERO:
             continue
         cost = sum(PRIMITIVES[expr.op].cost for expr in walk(slope.formula()) if expr.args)
-        yield (
-            source,
-            _unbroadcast(gradient * (slope.stored() if cost > _WORTH_KEEPING else slope), source),
-        )
+        slope = slope.stored() if cost > _WORTH_KEEPING else slope
+        yield source, _unbroadcast(gradient * slope, source)
 
 
 @_share_out.register

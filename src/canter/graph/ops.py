@@ -16,7 +16,7 @@ from canter.graph.monotony import rises
 from canter.graph.tensor import Axes, ShapeError, Tensor
 from canter.graph.trace import active
 from canter.graph.window import Window
-from canter.memory import Array, Shape
+from canter.memory import Array, Shape, plain_integers
 
 __all__ = [
     "batch_sum",
@@ -43,7 +43,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 def convolve(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tensor:
     """Cross-correlation with a weight of shape `(outputs, channels / groups, *kernel)`."""
-    weight = Tensor.lift(weight)
+    weight, groups = Tensor.lift(weight), int(groups)
     if weight.batched or not x.batched:
         raise ShapeError("a product takes samples and a weight that is the same for all of them")
     if weight.ndim < 2 or weight.shape[2:] != window.kernel or weight.shape[0] % groups:
@@ -60,6 +60,8 @@ def convolve(x: Tensor, weight: Tensor, window: Window, groups: int = 1) -> Tens
 
 def pool(x: Tensor, window: Window, kind: Literal["max", "mean"]) -> Tensor:
     """The maximum or the mean of each window, for each channel."""
+    if kind not in ("max", "mean"):
+        raise ValueError(f'The kind of pooling must be "max" or "mean", but is {kind!r}.')
     shape = (*x.shape[:1], *_slide(window, x.shape))
     if any(max(pair) >= span for pair, span in zip(window.padding, window.spans)):
         raise ShapeError(
@@ -69,9 +71,8 @@ def pool(x: Tensor, window: Window, kind: Literal["max", "mean"]) -> Tensor:
     if kind == "max" and isinstance(node, nodes.Map) and (inner := _only_image(node)):
         # The maximum of a rising function is the function of the maximum, which is less work.
         pooled = pool(Tensor.of(inner), window, kind)
-        return Tensor(
-            substitute(node.formula, {leaf(inner): pooled.expr}), shape, x.batched
-        ).stored()
+        formula = substitute(node.formula, {leaf(inner): pooled.expr})
+        return Tensor(formula, shape, x.batched).stored()
     return Tensor.of(nodes.Pool(shape, x.batched, (node,), window, kind))
 
 
@@ -84,6 +85,11 @@ def _only_image(node: nodes.Map) -> nodes.Node | None:
 
 
 def _slide(window: Window, shape: Shape) -> Shape:
+    if not window.is_valid:
+        raise ShapeError(
+            "expected for each axis a kernel, a stride and a dilation of at least 1, "
+            f"and a pair of paddings of at least 0, but got {window}"
+        )
     if len(shape) != 1 + len(window.kernel):
         raise ShapeError(
             f"expected samples with {1 + len(window.kernel)} axes, but got shape {shape}"
@@ -99,6 +105,7 @@ def _slide(window: Window, shape: Shape) -> Shape:
 
 def lookup(table: Tensor, indices: Tensor) -> Tensor:
     """`table[indices]`. Indices must be the network's input, or columns of it, to stay exact."""
+    table = Tensor.lift(table)
     if not nodes.is_picked(indices.node()):
         raise ShapeError(
             "indices must come straight from the input, through Columns or Reshape at most"
@@ -111,6 +118,7 @@ def lookup(table: Tensor, indices: Tensor) -> Tensor:
 
 def take(x: Tensor, places: Sequence[int]) -> Tensor:
     """`x[places]`, along the first axis."""
+    x, places = Tensor.lift(x), plain_integers(places)
     if not x.shape or not places or not all(-x.shape[0] <= place < x.shape[0] for place in places):
         raise ShapeError(f"cannot take {list(places)} from samples of shape {x.shape}")
     picked = tuple(place % x.shape[0] for place in places)
@@ -119,6 +127,7 @@ def take(x: Tensor, places: Sequence[int]) -> Tensor:
 
 def concat(parts: Sequence[Tensor]) -> Tensor:
     """The parts joined along the first axis."""
+    parts = [Tensor.lift(part) for part in parts]
     shapes = [part.shape for part in parts]
     if not all(shapes) or len({shape[1:] for shape in shapes}) != 1:
         raise ShapeError(f"cannot join samples of shapes {shapes}. Flatten() makes each a vector")
@@ -131,6 +140,7 @@ def rescale(x: Tensor, shift: Array, scale: Array) -> Tensor:
     """`(x - shift) * scale`. The network's own input is rescaled before it is rounded."""
     if not nodes.is_picked(x.node()):
         return (x - shift) * scale  # type: ignore[no-any-return]
+    shift, scale = np.array(shift, np.float64), np.array(scale, np.float64)
     return Tensor.of(nodes.Rescale(x.shape, True, (x.node(),), shift, scale))
 
 
@@ -143,12 +153,13 @@ def noise(shape: Shape) -> Tensor:
     """Uniform numbers in [0, 1), new for each row and each step."""
     trace = active()
     trace.draws += 1
-    return Tensor.of(nodes.Noise(shape, True, (Tensor.lift([trace.draws]).node(),)))
+    stream = Tensor.lift([trace.draws]).node()
+    return Tensor.of(nodes.Noise(plain_integers(shape), True, (stream,)))
 
 
 def positions(length: int) -> Tensor:
     """0, 1, …, length - 1."""
-    return Tensor.of(nodes.Position((length,), False, ()))
+    return Tensor.of(nodes.Position(plain_integers(length), False, ()))
 
 
 def batch_sum(x: Any, axis: Axes = (), keepdims: bool = False) -> Tensor:

@@ -13,10 +13,8 @@ from canter.graph.trace import Graph
 
 def structure(graph: Graph) -> Hashable:
     """Equal for graphs that differ only in the arrays of `Graph.stored`. It keeps no node alive."""
-    order = graph.nodes()
-    numbers = {
-        node: number for number, node in enumerate(dict.fromkeys([*order, *graph.assignments]))
-    }
+    order = dict.fromkeys([*graph.nodes(), *graph.assignments])
+    numbers = {node: number for number, node in enumerate(order)}
 
     def plain(value: Any) -> Hashable:
         match value:
@@ -35,7 +33,7 @@ def structure(graph: Graph) -> Hashable:
                 return tuple(map(plain, value.items() if isinstance(value, dict) else value))
         return value  # type: ignore[no-any-return]
 
-    def described(item: Node | Graph) -> Hashable:
+    def described(item: Node | Graph) -> tuple[Any, ...]:
         if isinstance(item, Stored):
             return Stored, item.shape, item.array.dtype
         return type(item), *(plain(getattr(item, f.name)) for f in fields(item) if f.init)

@@ -11,7 +11,7 @@ from canter.formula.expr import Expr, apply, leaf, leaves, rewrite
 from canter.formula.tracing import Formula, as_number
 from canter.graph.nodes import Constant, Map, Node, Reduce, Reshape, Transpose
 from canter.graph.trace import active
-from canter.memory import Shape
+from canter.memory import Shape, plain_integers
 
 Axes = int | Sequence[int] | None
 
@@ -91,16 +91,16 @@ class Tensor(Formula):
         if exact and formula.op == "leaf":
             return formula.value  # type: ignore[no-any-return]
         node = Map(self.shape, self.batched, inputs, formula)
-        return active().known.setdefault(
-            formula if exact else (formula, self.shape, self.batched), node
-        )
+        key = formula if exact else (formula, self.shape, self.batched)
+        return active().known.setdefault(key, node)
 
     def stored(self) -> "Tensor":
         """The same values, computed once however often they are used."""
         return Tensor.of(self.node())
 
-    def reshape(self, *shape: int) -> "Tensor":
+    def reshape(self, *lengths: int | Sequence[int]) -> "Tensor":
         """The sample in another shape, in C order. One length may be -1."""
+        shape = _unpacked(lengths)
         try:
             resolved = np.broadcast_to(0, self.size).reshape(shape).shape
         except ValueError:
@@ -109,9 +109,9 @@ class Tensor(Formula):
             return self
         return Tensor.of(Reshape(resolved, self.batched, (self.node(),)))
 
-    def transpose(self, *order: int) -> "Tensor":
+    def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
         """The sample's axes in another order; reversed, by default."""
-        order = normalize_axis_tuple(order or range(self.ndim)[::-1], self.ndim)
+        order = normalize_axis_tuple(_unpacked(axes) or range(self.ndim)[::-1], self.ndim)
         if len(order) != self.ndim:
             raise ShapeError(f"cannot put the axes of shape {self.shape} in the order {order}")
         shape = tuple(self.shape[axis] for axis in order)
@@ -124,10 +124,12 @@ class Tensor(Formula):
         kept = tuple(1 if place in axes else size for place, size in enumerate(self.shape))
         result = self
         if over_batch or kept != self.shape:
-            formula, batched = self.formula(), self.batched and not over_batch
-            node = Reduce(
-                kept, batched, tuple(leaves(formula)), formula, self.shape, kind, over_batch
-            )
+            # A maximum's gradient finds the winner by comparing. A formula that was worked out
+            # again for that might be rounded otherwise, since multiplies and adds may fuse.
+            formula = (self.stored() if kind == "max" else self).formula()
+            batched = self.batched and not over_batch
+            inputs = tuple(leaves(formula))
+            node = Reduce(kept, batched, inputs, formula, self.shape, kind, over_batch)
             key = (formula, self.shape, kept, batched, kind, over_batch)
             result = Tensor.of(active().known.setdefault(key, node))
         if keepdims:
@@ -146,3 +148,8 @@ class Tensor(Formula):
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape})"
+
+
+def _unpacked(arguments: Sequence[Any]) -> Shape:
+    """As in NumPy, numbers may come one by one or in a tuple."""
+    return plain_integers(arguments[0] if len(arguments) == 1 else arguments)

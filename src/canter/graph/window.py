@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from canter.memory import Shape
+from canter.memory import Shape, plain_integers
 
 Padding = tuple[tuple[int, int], ...]
 
@@ -15,6 +15,21 @@ class Window:
     stride: Shape = ()
     dilation: Shape = ()
     padding: Padding = ()
+
+    def __post_init__(self) -> None:
+        """Lists and NumPy's integers become plain tuples."""
+        for name in ("kernel", "stride", "dilation"):
+            object.__setattr__(self, name, plain_integers(getattr(self, name)))
+        object.__setattr__(self, "padding", tuple(map(plain_integers, self.padding)))
+
+    @property
+    def is_valid(self) -> bool:
+        parts = (self.kernel, self.stride, self.dilation, self.padding)
+        return (
+            len({len(part) for part in parts}) == 1
+            and all(size > 0 for size in self.kernel + self.stride + self.dilation)
+            and all(len(pair) == 2 and min(pair) >= 0 for pair in self.padding)
+        )
 
     @classmethod
     def keeping_size(cls, kernel: Shape, stride: Shape, dilation: Shape, sizes: Shape) -> "Window":

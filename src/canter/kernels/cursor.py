@@ -40,9 +40,8 @@ class Cursor:
 
     def following(self, indices: Iterable[Index]) -> "Cursor":
         """A cursor for just these indices. Those that are new start from here."""
-        return Cursor(
-            {index.terms: self.moving.get(index.terms, 0) for index in indices}, self.fixed
-        )
+        moving = {index.terms: self.moving.get(index.terms, 0) for index in indices}
+        return Cursor(moving, self.fixed)
 
     def displacement(self, index: Index) -> int:
         return index.offset + sum(self.fixed.get(axis, 0) * stride for axis, stride in index.terms)
@@ -89,12 +88,8 @@ class Reader:
     def read(self, value: Any, cursor: Cursor) -> Value:
         if isinstance(value, Word):
             return self.call.context[value.name].to(self.dtype).splat(self.width)
-        key = (
-            type(value),
-            getattr(value, "operand", None),
-            value.index.terms,
-            cursor.displacement(value.index),
-        )
+        index = value.index
+        key = type(value), getattr(value, "operand", None), index.terms, cursor.displacement(index)
         if key not in self._seen:
             self._seen[key] = self._fetch(value, cursor)
         return self._seen[key]  # type: ignore[no-any-return]
@@ -103,9 +98,8 @@ class Reader:
         if isinstance(value, Place):
             return self._counter(value.index, cursor).to(self.dtype)
         if isinstance(value, Draw):
-            return self.streams[value.operand].uniform(
-                self._counter(value.index, cursor), self.dtype
-            )
+            counter = self._counter(value.index, cursor)
+            return self.streams[value.operand].uniform(counter, self.dtype)
         stride = value.index.stride(self.lane)
         mask = None if stride in (0, 1) else self.mask(cursor)
         return self.view(value, cursor).load(self.width, stride, mask).to(self.dtype)

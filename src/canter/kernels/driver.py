@@ -45,9 +45,8 @@ def worker(module: Module, waiting: Waiting) -> Kernel:
     def run(start: Job, member: Integer, members: Integer, barrier: Integer) -> None:
         with k.when((job[start] < job[start + 1]) & stopped[0].equals(0)):
             meeting = job[Job.BARRIERS] + barrier * BARRIER_BYTES
-            stopped[0] = k.call(
-                phase, context.address, job[start], job[start + 1], member, members, meeting
-            )
+            span = job[start], job[start + 1]
+            stopped[0] = k.call(phase, context.address, *span, member, members, meeting)
 
     with (
         flushing_subnormals(k),

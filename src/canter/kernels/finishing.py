@@ -99,9 +99,8 @@ class Finishing:
         reads = [partial(self._read, reader, cursor) for cursor in cursors]
         results = self.values.emit(self.k, reader.width, reads)
         # In place, all is read before anything is stored. Otherwise early stores free registers.
-        for (access, _), values in zip(
-            self.nest.stores, list(results) if self.in_place else results
-        ):
+        in_turn = list(results) if self.in_place else results
+        for (access, _), values in zip(self.nest.stores, in_turn):
             stride = access.index.stride(reader.lane)
             for cursor, value in zip(cursors, values):
                 reader.view(access, cursor).store(value, stride, reader.mask(cursor))
@@ -110,10 +109,8 @@ class Finishing:
         """Where a band cuts a large array into runs too short for the core to foresee the next."""
         for access in dict.fromkeys(self.nest.finishing):
             if isinstance(access, Access) and any(map(access.index.stride, BANDS)):
-                yield (
-                    access,
-                    max(access.index.stride(axis) for axis in self.nest.axes if not axis.limit),
-                )
+                fixed = (axis for axis in self.nest.axes if not axis.limit)
+                yield access, max(map(access.index.stride, fixed))
 
     def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:
         return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)

@@ -179,14 +179,13 @@ class Nest:
         places: dict[Axis, Index] = {}
         axes = _merged(self.axes, self.serial, indices, places)
         reduced = _merged(self.reduced, (), indices, places)
-        nest = (
-            self.with_leaves(lambda v: replace(v, index=v.index.given(places))) if places else self
-        )
+        nest = self
+        if places:
+            nest = self.with_leaves(lambda value: replace(value, index=value.index.given(places)))
         if all(axis.limit or axis in self.serial for axis in axes):
             axes += (Axis("only", 1),)
-        return replace(
-            nest, axes=axes, reduced=reduced, serial=tuple(a for a in axes if a in self.serial)
-        )
+        serial = tuple(axis for axis in axes if axis in self.serial)
+        return replace(nest, axes=axes, reduced=reduced, serial=serial)
 
 
 def _merged(

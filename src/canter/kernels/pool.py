@@ -77,12 +77,8 @@ def _enter(k: Kernel, host: Host, waiting: driver.Waiting, work: Kernel) -> None
     python = k.call(k.value(host.save_thread))
     _run(k, host, waiting, work, job)
     k.call(k.value(host.restore_thread), python)
-    k.finish(
-        k.call(
-            k.value(host.make_integer),
-            (job[Job.BAD_DATA] > 0).select(-1 - job[Job.DONE], job[Job.DONE]),
-        )
-    )
+    outcome = (job[Job.BAD_DATA] > 0).select(-1 - job[Job.DONE], job[Job.DONE])
+    k.finish(k.call(k.value(host.make_integer), outcome))
 
 
 def _run(k: Kernel, host: Host, waiting: driver.Waiting, work: Kernel, job: View) -> None:

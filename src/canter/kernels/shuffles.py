@@ -30,9 +30,7 @@ def _transpose_grains(rows: list[Value], grain: int) -> list[Value]:
 def transposed(rows: list[Value]) -> list[Value]:
     """The columns of a square of vectors: first within each 16 bytes, where shuffles are cheap."""
     near = min(16 // rows[0].dtype.itemsize, len(rows))
-    groups = [
-        _transpose_grains(rows[start : start + near], 1) for start in range(0, len(rows), near)
-    ]
+    groups = [_transpose_grains(rows[n : n + near], 1) for n in range(0, len(rows), near)]
     columns = [_transpose_grains(list(alike), near) for alike in zip(*groups)]
     return [column for group in zip(*columns) for column in group]
 

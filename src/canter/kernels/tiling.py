@@ -74,9 +74,8 @@ def _strip(axis: Axis, lanes: int) -> int:
 def operation_count(*roots: Expr) -> int:
     steps = walk(*roots)
     draws = sum(isinstance(expr.value, Draw) for expr in steps)
-    return 12 * draws + sum(
-        PRIMITIVES[e.op].cost if e.op in PRIMITIVES else 1 for e in steps if e.args
-    )
+    costs = (PRIMITIVES[e.op].cost if e.op in PRIMITIVES else 1 for e in steps if e.args)
+    return 12 * draws + sum(costs)
 
 
 def _load_count(value: Indexed, axis: Axis, lanes: int) -> float:
@@ -90,9 +89,8 @@ def _load_count(value: Indexed, axis: Axis, lanes: int) -> float:
 def _straddles(index: Index, lane: Axis, lanes: int) -> bool:
     """Whether vectors along `lane` lie across cache lines, which takes a second load."""
     others = (stride for axis, stride in index.terms if axis != lane)
-    return (
-        index.stride(lane) == 1 and lane.size >= lanes and any(stride % lanes for stride in others)
-    )
+    whole = index.stride(lane) == 1 and lane.size >= lanes
+    return whole and any(stride % lanes for stride in others)
 
 
 def _finishing_cycles(nest: Nest, axis: Axis, lanes: int) -> float:
@@ -104,17 +102,15 @@ def _finishing_cycles(nest: Nest, axis: Axis, lanes: int) -> float:
     return vectors * (max(work, moves) + scattering)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=512)
 def plan(nest: Nest, target: Target) -> Tiling:
     lanes = target.lanes(nest.dtype)
-    finishing = {
-        axis: _finishing_cycles(nest, axis, lanes) for axis in reversed(nest.axes) if not axis.limit
-    }
+    fixed = [axis for axis in reversed(nest.axes) if not axis.limit]
+    finishing = {axis: _finishing_cycles(nest, axis, lanes) for axis in fixed}
     vector = min(finishing, key=finishing.__getitem__)
     if not nest.reduced:
-        return Tiling(
-            vector, vector, lanes, {}, _map_block(nest, vector, lanes), None, finishing[vector]
-        )
+        block = _map_block(nest, vector, lanes)
+        return Tiling(vector, vector, lanes, {}, block, None, finishing[vector])
     candidates = [axis for axis in (*finishing, *nest.reduced) if not axis.limit]
     models = [
         _TileModel(nest, target, lane, lane if lane in finishing else vector) for lane in candidates
@@ -197,9 +193,8 @@ class _TileModel:
         yield tile
         for place, axis in enumerate(free if len(tile) < 3 else []):
             extent = self.extent[axis]
-            gathered = (
-                _width(self.lane, self.lanes) if self.across and axis == self.vector else room
-            )
+            added_up = self.across and axis == self.vector
+            gathered = _width(self.lane, self.lanes) if added_up else room
             for size in range(2, min(room, extent, gathered) + 1):
                 # Panels beyond those in use may be computed, but none beyond those that exist.
                 if extent % size == 0 if axis.limit else size == -(-extent // -(-extent // size)):
@@ -216,9 +211,8 @@ class _TileModel:
     def best_tile(self) -> dict[Axis, int]:
         """Caches are slow to model, so only tiles that could win without them are looked at."""
         best, least = {}, math.inf
-        for bound, tile in sorted(
-            ((self.cycles(t, False), t) for t in self.tiles()), key=itemgetter(0)
-        ):
+        bounds = [(self.cycles(tile, caches=False), tile) for tile in self.tiles()]
+        for bound, tile in sorted(bounds, key=itemgetter(0)):
             if bound >= least:
                 break
             if (cycles := self.cycles(tile)) < least:
@@ -263,18 +257,14 @@ class _TileModel:
 
 def _crowding(index: Index, tile: dict[Axis, int], size: int) -> int:
     """How many of a tile's loads lie whole pages apart, and so in one set of the first cache."""
-    pages = (
-        tile[axis] for axis, stride in index.terms if axis in tile and stride * size % 4096 == 0
-    )
-    return math.prod(pages)
+    return math.prod(tile.get(axis, 1) for axis, stride in index.terms if stride * size % 4096 == 0)
 
 
 def _touched(index: Index, lengths: dict[Axis, int], line: int) -> float:
     """About how many elements lie in the lines that `index` meets. Sliding windows overlap."""
     count, span = 1.0, 1
-    for stride, length in sorted(
-        (abs(stride), lengths.get(axis, 1)) for axis, stride in index.terms
-    ):
+    steps = ((abs(stride), lengths.get(axis, 1)) for axis, stride in index.terms)
+    for stride, length in sorted(steps):
         if stride >= line > span:
             count = span = line
         wider = span + (length - 1) * stride

@@ -80,9 +80,8 @@ class Gather:
         order, stride = context[Context.ORDER], call.job[Job.STRIDE + self.slot]
         # Without an order, the rows are found the same way: by counting from the chunk's first.
         numbers = k.view((order > 0).select(order + first * 8, counting.address))
-        data = k.view(call.job[Job.DATA + self.slot], _BYTE).at(
-            (order > 0).select(0, first * stride)
-        )
+        skipped = (order > 0).select(0, first * stride)
+        data = k.view(call.job[Job.DATA + self.slot], _BYTE).at(skipped)
         ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), ROWS_AHEAD)
         upcoming = numbers.at((call.job[Job.ROWS] - 1 - first - last).at_most(ahead))
         data = data.at(offsets[0]) if self.contiguous else data

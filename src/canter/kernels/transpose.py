@@ -32,14 +32,12 @@ class Transpose:
             first = (square % across * lanes).at_most(self.size - features)
             row = square // across * lanes
             by_row = rows.at(row * self.stride + first)
-            by_feature = panels.at(
-                (row // self.panel * self.size + first) * self.panel + row % self.panel
-            )
+            panel, sample = row // self.panel, row % self.panel
+            by_feature = panels.at((panel * self.size + first) * self.panel + sample)
             row_views = [by_row.at(n * self.stride) for n in range(lanes)]
             feature_views = [by_feature.at(n * self.panel) for n in range(features)]
-            sources, targets = (
-                (row_views, feature_views) if self.to_panels else (feature_views, row_views)
-            )
+            sources = row_views if self.to_panels else feature_views
+            targets = feature_views if self.to_panels else row_views
             vectors = [view.load(lanes) for view in sources]
             vectors += vectors[-1:] * (lanes - len(vectors))
             for view, vector in zip(targets, transposed(vectors)):

@@ -19,9 +19,8 @@ class Allocator:
 
     def allocate(self, shape: Shape, batched: bool) -> Layout:
         if not batched:
-            return Layout(
-                Buffer(math.prod(shape), self.dtype, Space.COMMON), shape, strides_of(shape)
-            )
+            buffer = Buffer(math.prod(shape), self.dtype, Space.COMMON)
+            return Layout(buffer, shape, strides_of(shape))
         return self.allocate_panels(shape) if self.batching.in_lanes else self.allocate_rows(shape)
 
     def allocate_panels(self, shape: Shape) -> Layout:

@@ -63,11 +63,10 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
         return (round_up(rows, width * lanes) + busiest) * (1.15 if width == 1 else 1)
 
     width = min(widths, key=effort)
-    panels = -(-size // (width * lanes))
-    chunks = -(-rows // (panels * width * lanes))
-    return Batching(
-        True, width * lanes, panels, min(shards, chunks), chunks, min(rows, panels * width * lanes)
-    )
+    panel = width * lanes
+    panels = -(-size // panel)
+    chunks = -(-rows // (panels * panel))
+    return Batching(True, panel, panels, min(shards, chunks), chunks, min(rows, panels * panel))
 
 
 def _is_coupled(order: list[nodes.Node]) -> bool:

@@ -123,9 +123,8 @@ class Builder(Worklist):
         arrays = (counting, offsets[: 1 if contiguous else None], *feed.scaling)
         buffers = [rows.buffer, *(self.constant(array, array.dtype).buffer for array in arrays)]
         sizes = offsets.size, rows.row_strides[1], batching.chunk, batching.panel
-        routine = Gather(
-            feed.source.slot, feed.form.dtype, *sizes, contiguous, feed.valid, feed.whole
-        )
+        source = feed.source.slot, feed.form.dtype
+        routine = Gather(*source, *sizes, contiguous, feed.valid, feed.whole)
         self.gathered.append(feed)
         self.feeding.append(Task("gather", Phase.SWEEP, routine, buffers, {rows.buffer}))
         return rows
@@ -154,9 +153,8 @@ class Builder(Worklist):
     def _can_join(self, node: Node, stage: Stage) -> bool:
         if (stage.shape, stage.batched) != (squeezed(node.shape), node.batched):
             return False
-        made_there = (
-            s for s in node.inputs if s in self.layouts and self.writer(self.layouts[s]) is stage
-        )
+        placed = (source for source in node.inputs if source in self.layouts)
+        made_there = (source for source in placed if self.writer(self.layouts[source]) is stage)
         return not self._has_ragged_rows(stage) and all(
             source in stage.values
             and node.shape[len(node.shape) - len(source.shape) :] == source.shape

@@ -27,10 +27,8 @@ def halve(b: Builder, stage: Stage) -> None:
     b.work.pop()
     factors = [leaf(_packed(b, factor.value, summed, pair)) for factor in stage.update.args[1].args]
     b.work.append(stage)
-    stage.reduced, stage.update = (
-        (*stage.reduced[:-1], pair),
-        apply("add_pair_products", TOTAL, *factors),
-    )
+    stage.reduced = (*stage.reduced[:-1], pair)
+    stage.update = apply("add_pair_products", TOTAL, *factors)
 
 
 def _packed(b: Builder, access: Access, summed: Axis, pair: Axis) -> Access:
@@ -44,12 +42,9 @@ def _packed(b: Builder, access: Access, summed: Axis, pair: Axis) -> Access:
         strides.insert(0, length + b.lanes * (length % (16 * b.lanes) == 0))  # against aliasing
     shape, batched = tuple(axis.size for axis in axes), source.space is Space.TEAM
     packed = Layout(Buffer(strides[0], b.graph.dtype, source.space), shape, tuple(strides[1:]))
-    halves = (
-        replace(access, index=access.index.given({summed: Index.of(pair) * 2 + n})) for n in (0, 1)
-    )
-    stage, where = (
-        b.nest("pack", axes, b.phase(batched, [Layout(source, (), ())])),
-        [*map(Index.of, axes)],
-    )
+    places = ({summed: Index.of(pair) * 2 + half} for half in (0, 1))
+    halves = (replace(access, index=access.index.given(place)) for place in places)
+    stage = b.nest("pack", axes, b.phase(batched, [Layout(source, (), ())]))
+    where = [Index.of(axis) for axis in axes]
     b.store(stage, packed, apply("pack_pair", *map(leaf, halves)), where)
     return packed.at(b.row, where)

@@ -58,43 +58,34 @@ class Layout:
     def at(self, row: Row, coordinates: Sequence[Index]) -> Access:
         """Coordinates of a larger shape broadcast."""
         index = row[0] * self.row_strides[0] + row[1] * self.row_strides[1] + self.offset
-        for coordinate, size, stride in zip(
-            coordinates[::-1], self.shape[::-1], self.strides[::-1]
-        ):
+        from_last = zip(coordinates[::-1], self.shape[::-1], self.strides[::-1])
+        for coordinate, size, stride in from_last:
             index += coordinate * (stride if size > 1 else 0)
         return Access(self.buffer, index)
 
     def widened(self, margins: Padding) -> "Layout":
         """With margins around the axes after the first; negative ones cut."""
+        if not margins:
+            return self
         sizes = (size + sum(pair) for size, pair in zip(self.shape[1:], margins))
-        offset = self.offset - sum(
-            pair[0] * stride for pair, stride in zip(margins, self.strides[1:])
-        )
-        return (
-            replace(self, shape=(self.shape[0], *sizes), offset=offset, zeros=())
-            if margins
-            else self
-        )
+        lead = sum(before * stride for (before, _), stride in zip(margins, self.strides[1:]))
+        return replace(self, shape=(self.shape[0], *sizes), offset=self.offset - lead, zeros=())
 
     def sliced(self, start: int, step: int, length: int) -> "Layout":
         """Along the first axis."""
         shape, strides = (length, *self.shape[1:]), (self.strides[0] * step, *self.strides[1:])
-        return replace(
-            self, shape=shape, strides=strides, offset=self.offset + start * self.strides[0]
-        )
+        offset = self.offset + start * self.strides[0]
+        return replace(self, shape=shape, strides=strides, offset=offset)
 
     def transposed(self, order: Sequence[int]) -> "Layout":
-        shape, strides = (
-            tuple(values[axis] for axis in order) for values in (self.shape, self.strides)
-        )
+        shape = tuple(self.shape[axis] for axis in order)
+        strides = tuple(self.strides[axis] for axis in order)
         return replace(self, shape=shape, strides=strides, zeros=())
 
     def reshaped(self, shape: Shape) -> "Layout | None":
         """The same memory in another shape, if that needs no copy."""
-        sizes, strides = (
-            squeezed(self.shape),
-            [s for s, n in zip(self.strides, self.shape) if n > 1],
-        )
+        sizes = squeezed(self.shape)
+        strides = [stride for stride, size in zip(self.strides, self.shape) if size > 1]
         if sizes == squeezed(shape):
             remaining = iter(strides)
             new = tuple(next(remaining) if size > 1 else 0 for size in shape)

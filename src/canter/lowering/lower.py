@@ -13,7 +13,7 @@ from canter.graph import nodes
 from canter.graph.trace import OUTPUT, Graph
 from canter.kernels.protocol import Space
 from canter.kernels.transfer import Deliver
-from canter.lowering import pools, products  # noqa: F401 - both add their rules
+from canter.lowering import pools, products, views  # noqa: F401 - they add their rules
 from canter.lowering.assignments import assign, report
 from canter.lowering.batching import Batching, candidates
 from canter.lowering.builder import Builder
@@ -35,9 +35,8 @@ class Lowered:
     def cycles(self, target: Target) -> float:
         """An estimate for one full batch on one core."""
         turns = {Phase.SWEEP: self.batching.chunks}
-        return sum(
-            t.routine.cycles(target) * turns.get(t.phase, 1) for t in self.tasks if t.routine
-        )
+        work = ((task.routine, turns.get(task.phase, 1)) for task in self.tasks)
+        return sum(routine.cycles(target) * count for routine, count in work if routine)
 
 
 def lower_graph(graph: Graph, forms: Mapping[int, Form], rows: int, target: Target) -> Lowered:

@@ -44,9 +44,8 @@ class _Axes:
     def rank(self) -> Any:
         """The tap's number, negated: the first of equal maxima is the greatest."""
         strides = strides_of(self.node.window.kernel)
-        return Formula(
-            leaf(Place(sum((tap * -s for tap, s in zip(self.sliding.kernel, strides)), Index())))
-        )
+        terms = (tap * -stride for tap, stride in zip(self.sliding.kernel, strides))
+        return Formula(leaf(Place(sum(terms, Index()))))
 
     def share(self, b: Builder) -> Any:
         """1 over the number of real inputs in the window."""
@@ -54,11 +53,11 @@ class _Axes:
         if not any(map(any, window.padding)):
             return Formula(constant(1 / math.prod(window.kernel)))
         counts = []
-        for outputs, size, kernel, stride, (before, _) in zip(
-            self.node.shape[1:], sizes, window.kernel, window.stride, window.padding
-        ):
-            start = np.arange(outputs) * stride - before
-            counts.append(np.minimum(start + kernel, size) - np.maximum(start, 0))
+        for axis, size in enumerate(sizes):
+            starts = np.arange(self.node.shape[1 + axis]) * window.stride[axis]
+            taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.padding[axis][0]
+            places = np.add.outer(starts, taps)
+            counts.append(((places >= 0) & (places < size)).sum(1))
         return Formula(b.element(b.constant(1 / reduce(np.multiply.outer, counts)), self.y))
 
 
@@ -70,9 +69,8 @@ def _(node: nodes.Pool, b: Builder) -> None:
     if node.kind == "max":
         b.define(stage, node, stage.fold(a.sliding.taps, a.unless_padding(x), "max"))
     else:
-        b.define(
-            stage, node, expression(Formula(stage.fold(a.sliding.taps, x.expr, "add")) * a.share(b))
-        )
+        total = Formula(stage.fold(a.sliding.taps, x.expr, "add"))
+        b.define(stage, node, expression(total * a.share(b)))
 
 
 @lower.register
@@ -96,9 +94,8 @@ def _(node: nodes.Winner, b: Builder) -> None:
 def _(node: nodes.PoolGradient, b: Builder) -> None:
     a, window = _Axes(node.of), node.of.window
     change, *winner = (Formula(b.element(b.layout(source), a.y)) for source in node.inputs)
-    share = expression(
-        np.where(winner[0] == a.rank(), change, 0) if winner else change * a.share(b)
-    )
+    share = np.where(winner[0] == a.rank(), change, 0) if winner else change * a.share(b)
+    share = expression(share)
     axes = (a.channel, *(axis for pair in zip(a.sliding.places, a.sliding.taps) for axis in pair))
     if window.overlaps or any(map(any, window.padding)):
         return add_to(b, hand_out(b, node, window, axes, a.sliding), node, window, a.x, share)

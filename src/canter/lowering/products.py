@@ -28,9 +28,8 @@ class Sliding:
     @classmethod
     def over(cls, window: Window, sizes: Shape) -> "Sliding":
         places = tuple(Axis(f"place {n}", size) for n, size in enumerate(sizes))
-        return cls(
-            window, places, tuple(Axis(f"tap {n}", size) for n, size in enumerate(window.kernel))
-        )
+        taps = tuple(Axis(f"tap {n}", size) for n, size in enumerate(window.kernel))
+        return cls(window, places, taps)
 
     @property
     def output(self) -> list[Index]:
@@ -53,15 +52,12 @@ class _Axes:
     def __init__(self, node: nodes.Product, sizes: Shape | None = None) -> None:
         outputs, channels = node.inputs[1].shape[:2]
         self.group = Axis("group", node.groups)
-        self.output, self.channel = (
-            Axis("output", outputs // node.groups),
-            Axis("channel", channels),
-        )
+        self.output = Axis("output", outputs // node.groups)
+        self.channel = Axis("channel", channels)
         self.sliding = Sliding.over(node.window, sizes or node.shape[1:])
         self.places, self.taps = self.sliding.places, self.sliding.taps
-        output, channel = (
-            Index.of(self.group) * a.size + Index.of(a) for a in (self.output, self.channel)
-        )
+        output = Index.of(self.group) * self.output.size + Index.of(self.output)
+        channel = Index.of(self.group) * self.channel.size + Index.of(self.channel)
         self.x = [channel, *self.sliding.input]
         self.y = [output, *self.sliding.output]
         self.w = [output, Index.of(self.channel), *self.sliding.kernel]
@@ -91,8 +87,10 @@ def _hands_out(node: nodes.Product) -> bool:
 
 
 def _tiles(b: Builder, node: nodes.Node) -> Tiles | None:
-    if isinstance(node, nodes.Product | nodes.InputGradient):
-        return Tiles.best(b, getattr(node, "of", node), node.shape[1:])  # type: ignore[arg-type]
+    if isinstance(node, nodes.Product):
+        return Tiles.best(b, node, node.shape[1:])
+    if isinstance(node, nodes.InputGradient):
+        return Tiles.best(b, node.of, node.shape[1:])
     return _tiles(b, node.of) if isinstance(node, nodes.WeightGradient) else None
 
 
@@ -173,19 +171,12 @@ def _(node: nodes.InputGradient, b: Builder) -> None:
 def _spread_out(b: Builder, weight: Layout) -> Layout:
     """A copy with longer rows, where a column is read often but could not stay in the cache."""
     size, (outputs, *rest) = weight.buffer.dtype.itemsize, weight.shape
-    crowded = (
-        weight.strides[0] * size % 2048 == 0 and weight.buffer.size * size > b.target.second_cache
-    )
-    if (
-        len(rest) > 1
-        or not crowded
-        or b.batching.chunk < 8 * b.lanes
-        or halves.pays(b, weight.shape)
-    ):
+    large = weight.buffer.size * size > b.target.second_cache
+    crowded = large and len(rest) == 1 and weight.strides[0] * size % 2048 == 0
+    if not crowded or b.batching.chunk < 8 * b.lanes or halves.pays(b, weight.shape):
         return weight
-    return b.copy(
-        weight, replace(b.allocate((outputs, rest[0] + b.lanes), False), shape=weight.shape)
-    )
+    wider = b.allocate((outputs, rest[0] + b.lanes), False)
+    return b.copy(weight, replace(wider, shape=weight.shape))
 
 
 def hand_out(
@@ -197,11 +188,8 @@ def hand_out(
     phase = b.phase(node.batched, b.ready(node.inputs))
     b.store(b.open("clear", whole.shape, node.batched, phase), whole, ZERO)
     stage = b.stage(node)
-    stage.axes, stage.shape, stage.serial = (
-        b.loops(axes, node.batched),
-        None,
-        sliding.places + sliding.taps,
-    )
+    stage.axes, stage.shape = b.loops(axes, node.batched), None
+    stage.serial = sliding.places + sliding.taps
     return stage
 
 

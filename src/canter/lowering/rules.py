@@ -1,4 +1,4 @@
-"""How each operation that slides no window is computed."""
+"""The rule that lowers a node, and its cases for inputs, formulas, reductions and tables."""
 
 import math
 from functools import singledispatch
@@ -11,7 +11,7 @@ from canter.kernels.nest import Axis, Index
 from canter.lowering import sums
 from canter.lowering.builder import Builder
 from canter.lowering.feeds import Feed
-from canter.lowering.layout import Buffer, Layout, squeezed
+from canter.lowering.layout import Buffer, Layout
 from canter.lowering.tasks import Stage, is_short
 from canter.memory import Shape
 
@@ -46,61 +46,12 @@ def _(node: nodes.Reduce, b: Builder) -> None:
     reduced = b.loops(list(axes.values()), node.over_batch)
     joins = not node.over_batch and is_short(reduced, node.formula)
     stage = b.host(node) if joins else b.stage(node)
-    coordinates = [
-        Index.of(axes[place]) if place in axes else c
-        for place, c in enumerate(stage.at(node.shape))
-    ]
+    coordinates = stage.at(node.shape)
+    for place, axis in axes.items():
+        coordinates[place] = Index.of(axis)
     term = _spelled_out(b, stage, node.formula, coordinates)
-    total = (
-        stage.unroll(reduced, term, node.kind) if joins else stage.loop(reduced, term, node.kind)
-    )
+    total = (stage.unroll if joins else stage.loop)(reduced, term, node.kind)
     b.define(stage, node, total)
-
-
-@lower.register(nodes.Reshape)
-@lower.register(nodes.Detach)
-def _(node: Node, b: Builder) -> None:
-    (source,) = node.inputs
-    layout = b.layout(source)
-    view = layout.reshaped(node.shape) or b.dense(layout).reshaped(node.shape)
-    assert view
-    b.layouts[node] = view
-    stage = b.writer(view)
-    if isinstance(stage, Stage) and source in stage.values and squeezed(node.shape) == stage.shape:
-        stage.values[node] = stage.values[source]
-
-
-@lower.register
-def _(node: nodes.Transpose, b: Builder) -> None:
-    b.layouts[node] = b.layout(node.inputs[0]).transposed(node.order)
-
-
-@lower.register
-def _(node: nodes.Take, b: Builder) -> None:
-    source, runs = b.layout(node.inputs[0]), []
-    places, start = node.places, 0
-    while start < len(places):
-        stop = min(start + 2, len(places))
-        step = places[stop - 1] - places[start]
-        while stop < len(places) and places[stop] - places[stop - 1] == step:
-            stop += 1
-        runs.append(source.sliced(places[start], step, stop - start))
-        start = stop
-    b.layouts[node] = runs[0] if len(runs) == 1 else _joined(b, node, runs)
-
-
-@lower.register
-def _(node: nodes.Concat, b: Builder) -> None:
-    b.layouts[node] = _joined(b, node, [b.layout(part) for part in node.inputs])
-
-
-def _joined(b: Builder, node: Node, parts: list[Layout]) -> Layout:
-    whole, start = b.allocate_framed(node.shape, node.batched, b.margins.get(node, ())), 0
-    phase = b.phase(node.batched, parts)
-    for part in parts:
-        b.copy(part, whole.sliced(start, 1, part.shape[0]), phase)
-        start += part.shape[0]
-    return whole
 
 
 def _table_work(

@@ -28,9 +28,8 @@ def schedule(lowered: Lowered, target: Target) -> list[Entry]:
     written: dict[Buffer | None, int] = defaultdict(int)
     used: dict[Buffer, int] = defaultdict(int)
     for task in lowered.tasks:
-        waits = [written[buffer] for buffer in task.reads] + [
-            used[buffer] for buffer in task.writes
-        ]
+        waits = [written[buffer] for buffer in task.reads]
+        waits += [used[buffer] for buffer in task.writes]
         if lowered.guard and _commits(task):
             waits.append(written[lowered.guard])
         if task.routine is None:  # every process has to join its sums in the same order
@@ -39,9 +38,8 @@ def schedule(lowered: Lowered, target: Target) -> list[Entry]:
         levels[task] = level = 1 + max(waits, default=0)
         written |= dict.fromkeys(task.writes, level)
         used |= {buffer: max(used[buffer], level) for buffer in task.buffers}
-    return _with_meetings(
-        sorted(levels, key=lambda task: (task.phase, levels[task])), lowered, target
-    )
+    in_time = sorted(levels, key=lambda task: (task.phase, levels[task]))
+    return _with_meetings(in_time, lowered, target)
 
 
 def _commits(task: Task) -> bool:
@@ -59,9 +57,9 @@ def _with_meetings(tasks: list[Task], lowered: Lowered, target: Target) -> list[
             unmet, number = [], number + 1
         if unchecked and _commits(task):
             flags, unchecked = flags | Flag.WAIT | Flag.CHECK, False
-        if any(
-            _conflict(task, other.task) and not flags & other.flags & Flag.SOLO for other in unmet
-        ):
+        # One thread does all solo tasks, in order, so it need not wait for itself.
+        others = (other.task for other in unmet if not flags & other.flags & Flag.SOLO)
+        if any(_conflict(task, other) for other in others):
             flags |= Flag.WAIT
         if flags & Flag.WAIT:
             unmet, number = [], number + 1
@@ -82,19 +80,11 @@ def place_scratch(
     Where threads have `shared` a chunk, memory is reused only by buffers of the same size: those
     are cut up alike, so their lines stay with the same cores.
     """
-    lives: dict[Buffer, tuple[float, float]] = {}
-    # Sums that processes join come first, and so lie side by side.
-    for entry in sorted(entries, key=lambda entry: entry.task.routine is not None):
-        for buffer in entry.task.buffers:
-            if buffer.space is space and buffer.is_scratch:
-                lasting = (
-                    buffer.zeroed or space is not Space.TEAM or entry.task.phase != Phase.SWEEP
-                )
-                first = lives.get(buffer, (entry.round,))[0]
-                lives[buffer] = (-1, len(entries) + 1) if lasting else (first, entry.round)
     offsets: dict[Buffer, int] = {}
-    blocks: list[tuple[int, int, float]] = []  # start, stop, and the last round of use
-    for buffer, (first, last) in sorted(lives.items(), key=lambda item: item[1][0]):
+    blocks: list[tuple[int, int, int]] = []  # start, stop, and the last round of use
+    for buffer, (first, last) in sorted(
+        _lives(entries, space).items(), key=lambda item: item[1][0]
+    ):
         size, start = round_up(buffer.size * buffer.dtype.itemsize, CACHE_LINE), 0
         for block_start, block_stop, end in sorted(blocks):
             if end >= first or (shared and block_stop - block_start != size):
@@ -104,6 +94,19 @@ def place_scratch(
         offsets[buffer] = start
         blocks = [block for block in blocks if block[:2] != (start, start + size)]
         blocks.append((start, start + size, last))
-    return offsets, round_up(
-        max((stop for _, stop, _ in blocks), default=0) + SLACK, 2 * CACHE_LINE
-    )
+    size = max((stop for _, stop, _ in blocks), default=0)
+    return offsets, round_up(size + SLACK, 2 * CACHE_LINE)
+
+
+def _lives(entries: list[Entry], space: Space) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last round in which each scratch buffer of `space` is in use."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    # Sums that processes join come first, and so lie side by side.
+    for entry in sorted(entries, key=lambda entry: entry.task.routine is not None):
+        for_one_chunk = space is Space.TEAM and entry.task.phase == Phase.SWEEP
+        for buffer in entry.task.buffers:
+            if buffer.space is space and buffer.is_scratch:
+                first = lives.get(buffer, (entry.round,))[0]
+                lasting = buffer.zeroed or not for_one_chunk
+                lives[buffer] = (-1, len(entries) + 1) if lasting else (first, entry.round)
+    return lives

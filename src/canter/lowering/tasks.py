@@ -1,7 +1,7 @@
 """Units of a program: a `Task` is one kernel call, and a `Stage` is a nest still open to fusion."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import reduce
@@ -48,10 +48,9 @@ class Task:
 def is_short(axes: Sequence[Axis], term: Expr) -> bool:
     """Whether a reduction is better written out than looped."""
     count = prod(axis.size for axis in axes)
-    fixed = not any(axis.limit for axis in axes)
-    return (
-        fixed and count <= _UNROLLED_TERMS and count * operation_count(term) <= _UNROLLED_OPERATIONS
-    )
+    if count > _UNROLLED_TERMS or any(axis.limit for axis in axes):
+        return False
+    return count * operation_count(term) <= _UNROLLED_OPERATIONS
 
 
 @dataclass(eq=False)
@@ -114,19 +113,17 @@ class Stage:
     def reads(self) -> set[Buffer]:
         return {access.operand for access in self.accesses()}
 
+    def _spread_out(self, stores: Sequence[tuple[Access, Expr]]) -> Iterator[tuple[Access, Expr]]:
+        for (places, total), (access, value) in itertools.product(self.spread, stores):
+            moved = replace(access, index=access.index.given(places))
+            yield moved, substitute(at(value, places), {TOTAL: total})
+
     def task(self, dtype: DType, needed: Collection[Buffer]) -> Task | None:
         stores = tuple(store for store in self.stores.items() if store[0].operand in needed)
         if not stores:
             return None
         if self.spread:
-            stores = tuple(
-                (
-                    replace(access, index=access.index.given(places)),
-                    substitute(at(value, places), {TOTAL: total}),
-                )
-                for places, total in self.spread
-                for access, value in stores
-            )
+            stores = tuple(self._spread_out(stores))
         numbers: dict[Any, int] = {}
 
         def numbered(value: Any) -> Any:

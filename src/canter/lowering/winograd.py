@@ -57,17 +57,13 @@ def weight_gradient(b: Builder, node: nodes.WeightGradient, tiles: Tiles) -> Non
     buffer = Buffer(b.panel.size * point.size * strides[0], b.graph.dtype, Space.TEAM)
     sums = Layout(buffer, (point.size, *node.shape[:2]), strides, (point.size * strides[0], 0))
     summed, kept = b.element(sums, _at(point, made, read)), b.spectra.get(node.of)
-    tiles = tiles.banded(
-        b, made.size + read.size, math.prod(tiles.counts) if kept else _LEAST_SUMMED
-    )
+    least = math.prod(tiles.counts) if kept else _LEAST_SUMMED
+    tiles = tiles.banded(b, made.size + read.size, least)
     with _for_each_band(b, tiles):
         inputs = kept or _transform(b, tiles, x, tiles.matrices("input"))
         changes = _transform(b, tiles, change, [matrix.T for matrix in tiles.matrices("output")])
-        factors = (
-            (changes, _at(point, made, *tiles.axes)),
-            (inputs, _at(point, read, *tiles.axes)),
-        )
-        term = apply("mul", *(b.element(*factor) for factor in factors))
+        factor = b.element(changes, _at(point, made, *tiles.axes))
+        term = apply("mul", factor, b.element(inputs, _at(point, read, *tiles.axes)))
         stage = b.nest("mix gradient", (b.panel, point, made, read))
         total = stage.loop([*tiles.axes, b.sample], term)
         if tiles.band != tiles.counts:

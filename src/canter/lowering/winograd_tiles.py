@@ -36,7 +36,8 @@ class Tiles:
         window, (outputs, channels) = product.window, product.inputs[1].shape[:2]
         plain = product.groups == 1 and set(window.stride + window.dilation) == {1}
         inside = all(max(pair) < taps for pair, taps in zip(window.padding, window.kernel))
-        if not (plain and inside and b.batching.in_lanes and b.graph.dtype == FLOAT32):
+        suited = plain and inside and len(window.kernel) <= len(BANDS)
+        if not (suited and b.batching.in_lanes and b.graph.dtype == FLOAT32):
             return None
         # Errors multiply across axes, so only a single one gets the most points.
         most = 8 if sum(taps > 1 for taps in window.kernel) == 1 else 6
@@ -91,9 +92,7 @@ class Tiles:
     def margins(self, padding: Padding | None = None) -> Padding:
         """`padding`, and zeros for the tiles that stick out."""
         pairs = padding or ((0, 0),) * len(self.tile)
-        return tuple(
-            (before, after + extra) for (before, after), extra in zip(pairs, self.overhang)
-        )
+        return tuple((a, z + extra) for (a, z), extra in zip(pairs, self.overhang))
 
     def corner(self, offsets: Sequence[Index | int]) -> list[Index]:
         """The place in the whole image that lies `offsets` into the current tile."""

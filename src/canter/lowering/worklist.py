@@ -100,9 +100,8 @@ class Worklist(Allocator):
     def store(
         self, stage: Stage, layout: Layout, value: Expr, where: Sequence[Index] | None = None
     ) -> None:
-        stage.stores[layout.at(self.row, stage.at(layout.shape) if where is None else where)] = (
-            value
-        )
+        where = stage.at(layout.shape) if where is None else where
+        stage.stores[layout.at(self.row, where)] = value
         latest = self.work[-1] is stage
         self.writers[layout.buffer] = len(self.work) - 1 if latest else self.work.index(stage)
 

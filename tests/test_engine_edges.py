@@ -1,0 +1,179 @@
+"""Users' layers that compose the array operations in ways that no built-in layer does."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose
+
+import canter as ct
+from canter import Window, ops
+from canter.runtime import compiler
+
+SCATTERED = np.random.default_rng(0).integers(0, 60, 50)
+FIXED = np.arange(12.0).reshape(3, 4) / 7
+DILATED = Window([3], np.ones(1, int), [2], [[2, 1]])
+PAIRS = Window((2,), (2,), (1,), ((0, 0),))
+
+
+class Composed(ct.Layer):
+    """`function(x, w)`, for one weight of the given shape."""
+
+    function: object
+    shape: tuple
+
+    def build(self):
+        self.w = ct.Parameter(self.shape, np.random.default_rng(1).normal(size=self.shape))
+
+    def forward(self, x):
+        return self.function(x, self.w * 1)
+
+
+def dilated_mean(x):
+    padded = np.pad(x, ((0, 0), (0, 0), (2, 1)), constant_values=np.nan)
+    return np.nanmean(sliding_window_view(padded, 5, -1)[..., ::2], -1)
+
+
+def each_row(x, values):
+    return np.broadcast_to(values, (len(x), *np.shape(values)))
+
+
+def spread(x):
+    mean = ops.batch_sum(x) / ops.row_count()
+    return ops.batch_sum((x - mean) ** 2) / ops.row_count()
+
+
+# The shapes of a sample and of the weight; the layer; and the same for a whole batch, in NumPy.
+CASES = {
+    "unused weight": ((3,), (2,), lambda x, w: x, lambda x, w: x),
+    "sum of sums": ((3,), (3,), lambda x, w: spread(x * w) + x, lambda x, w: (x * w).var(0) + x),
+    "transposed and tied weight": (
+        (4,),
+        (5, 4),
+        lambda x, w: ops.product(np.tanh(ops.product(x, w)), w.transpose()),
+        lambda x, w: np.tanh(x @ w.T) @ w,
+    ),
+    "sliced and constant weight": (
+        (4,),
+        (5, 4),
+        lambda x, w: ops.product(x, ops.take(w, [4, 2, 0])) * ops.product(x, FIXED),
+        lambda x, w: (x @ w[::-2].T) * (x @ FIXED.T),
+    ),
+    "repeated rows of a weight": (
+        (4,),
+        (2, 4),
+        lambda x, w: ops.product(x, ops.take(np.sin(w), [1, 1, 1])),
+        lambda x, w: x @ np.sin(w)[[1, 1, 1]].T,
+    ),
+    "pooled weight": (
+        (2, 3),
+        (2, 7),
+        lambda x, w: x * ops.pool(w, PAIRS, "max") + ops.pool(w, PAIRS, "mean"),
+        lambda x, w: x * w[:, :6].reshape(2, 3, 2).max(-1) + w[:, :6].reshape(2, 3, 2).mean(-1),
+    ),
+    "dilated mean": (
+        (2, 7),
+        (7,),
+        lambda x, w: ops.pool(x * w, DILATED, "mean"),
+        lambda x, w: dilated_mean(x * w),
+    ),
+    "maximum of a formula": (
+        (19,),
+        (19,),
+        lambda x, w: (np.exp(x * w) * w + x * w).max(),
+        lambda x, w: (np.exp(x * w) * w + x * w).max(1),
+    ),
+    "odd axes of rank 4": (
+        (2, 3, 1, 5),
+        (3, 1, 1),
+        lambda x, w: (x * w).transpose((3, 1, 0, 2)).max((0, 2)).reshape((3,)) + x.sum((0, 2, 3)),
+        lambda x, w: (x * w).max((1, 3, 4)) + x.sum((1, 3, 4)),
+    ),
+    "through rank 0": (
+        (3,),
+        (),
+        lambda x, w: np.tanh(x.sum() * w) * ops.positions(np.int64(4)),
+        lambda x, w: np.tanh(x.sum(1, keepdims=True) * w) * np.arange(4),
+    ),
+    "sums of constants": (
+        (40,),
+        (1,),
+        lambda x, w: w * ((x * 0 + 2).sum() + (x * 0).max() + (x > 0).sum()),
+        lambda x, w: w * (80 + (x > 0).sum(1, keepdims=True)),
+    ),
+    "joined with weights and constants": (
+        (2, 4),
+        (1, 4),
+        lambda x, w: ops.concat([w, x * w, FIXED]),
+        lambda x, w: np.hstack([each_row(x, w), x * w, each_row(x, FIXED)]),
+    ),
+    "scattered places": (
+        (60, 3),
+        (60, 1),
+        lambda x, w: ops.take(x * w, SCATTERED) * ops.take(w, SCATTERED[::-1]),
+        lambda x, w: (x * w)[:, SCATTERED] * w[SCATTERED[::-1]],
+    ),
+    "rescaled by other types": (
+        (3,),
+        (3,),
+        lambda x, w: ops.rescale(x, np.arange(3), np.float32(2)) * w,
+        lambda x, w: (x - np.arange(3)) * 2 * w,
+    ),
+}
+
+
+@pytest.mark.usefixtures("checked")
+@pytest.mark.parametrize("rows", [1, 3, 3000])
+@pytest.mark.parametrize("case", CASES)
+def test_outputs_and_gradients_are_numpys(case, rows, use_threads):
+    use_threads(3)
+    sample, shape, function, reference = CASES[case]
+    random = np.random.default_rng(2)
+    net = ct.Network(Composed(function, shape), dtype=np.float64)
+    x, w = random.normal(size=(rows, *sample)), np.array(net[0].w)
+    expected = reference(x, w)
+    assert_allclose(net(x), expected, rtol=1e-11, atol=1e-12)
+    y, direction = random.normal(size=expected.shape), random.normal(size=shape) * 1e-7
+    ahead, behind = (np.mean((reference(x, w + d) - y) ** 2) for d in (direction, -direction))
+    gradient = net.gradients(x, y, ct.mse)[1]["0.w"]
+    assert np.sum(gradient * direction) == pytest.approx((ahead - behind) / 2, 1e-4, 1e-14)
+
+
+def test_a_maximum_always_finds_its_winner():
+    net = ct.Network(Composed(lambda x, w: (np.exp(x) * w + x).max(), (40,)))
+    x, w = np.random.default_rng(0).normal(size=(64, 40)), net[0].w
+    values = np.exp(x) * w + x
+    expected = (values == values.max(1, keepdims=True)) * (np.exp(x) * w + 1)
+    assert_allclose(net.vjp(x, np.ones(64))[0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, w: w * w, "computed from its input"),
+        (lambda x, w: ops.pool(x, PAIRS, "average"), "kind of pooling"),
+        (lambda x, w: ops.pool(x, Window((2,)), "max"), "for each axis"),
+        (lambda x, w: ops.pool(x, Window((2,), (0,), (1,), ((0, 0),)), "max"), "at least 1"),
+        (lambda x, w: ops.convolve(x, w, Window((2,), (1,), (1,), ((-1, 0),))), "at least 0"),
+    ],
+)
+def test_what_has_no_meaning_is_refused(function, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ct.Network(Composed(function, (1, 1, 2)))(np.ones((2, 1, 6)))
+
+
+def test_a_convolution_may_have_three_axes():
+    window = Window((3, 3, 3), (1, 1, 1), (1, 1, 1), ((0, 0),) * 3)
+    net = ct.Network(Composed(lambda x, w: ops.convolve(x, w, window), (16, 16, 3, 3, 3)))
+    x = np.random.default_rng(0).normal(size=(16, 16, 10, 10, 10)).astype(np.float32)
+    windows = sliding_window_view(x, window.kernel, (2, 3, 4))
+    expected = np.einsum("ncxyzijk,ocijk->noxyz", windows, net[0].w, optimize=True)
+    assert_allclose(net(x), expected, atol=1e-3)
+
+
+def test_scattered_columns_take_few_kernels():
+    places = np.random.default_rng(0).permutation(400)[:300].tolist()
+    net = ct.Network(ct.Dense(2, 400), ct.Columns(places))
+    x, before = np.float32([[1, 0]] * 20), compiler.compilations
+    assert_allclose(net(x), net[0](x)[:, places], rtol=1e-6)
+    net.gradients(x, np.zeros((20, 300)), ct.mse)
+    assert compiler.compilations - before < 40
