@@ -67,6 +67,15 @@ def test_a_last_step_that_ruins_the_weights(options):
     assert net[0].weight == 1
 
 
+def test_a_fit_of_one_step_is_judged_by_its_result():
+    net = ct.Network(ct.Dense(1, 1, set_w=[[1]], set_b=None))
+    with pytest.raises(ct.DivergenceError, match="epoch 1"):
+        net.fit([10], [0], loss=ct.mse, optimizer=ct.Descent(1), epochs=1)
+    assert net[0].weight == 1
+    net.fit([1], [101], optimizer=ct.Descent(0.5), epochs=1)
+    assert net[0].weight == 101
+
+
 def test_outliers_and_large_units_are_no_divergence():
     y = np.zeros(400)
     y[-1] = 1e9

@@ -16,6 +16,8 @@ _BLOW_UP = 1e6
 """An epoch's loss that is this many times the starting loss, and as many times 1, has blown up."""
 _BLOWN_AT_THE_END = 1e3
 """The same for the weights that a `fit` ends with, which have no chance to recover."""
+_LEAP = 10
+"""Weights that grow by this factor in one step are worth a look at the loss."""
 _SNAPSHOT_SECONDS = 0.25
 _SNAPSHOT_SHARE = 0.01
 _SNAPSHOT_GROWTH = 1.5
@@ -91,9 +93,18 @@ class Watch:
         """At the end of a `fit` whose epochs had these losses."""
         self.check_weights(len(losses))
         trained = self._source.first_loss is not None
-        suspicious = trained and self._exceeds(losses[-1], _BLOWN_AT_THE_END)
+        suspicious = trained and (self._exceeds(losses[-1], _BLOWN_AT_THE_END) or self._leapt())
         if suspicious and self._exceeds(self._present_loss(), _BLOWN_AT_THE_END):
             raise Diverged(len(losses))
+
+    def _leapt(self) -> bool:
+        """After a single step, no loss has seen the update, so the weights have to tell."""
+        start = self._good
+        return self._call.network.standing.steps == start.standing.steps + 1 and any(
+            abs(parameter.array).max() > _LEAP * max(abs(before).max(), 1)
+            for parameter, before in start.arrays.items()
+            if parameter.learned
+        )
 
     def _exceeds(self, loss: float, factor: float) -> bool:
         """Outliers can dwarf the first batch's loss, so a whole pass has the last word."""
