@@ -1,12 +1,14 @@
 """Users' layers that compose the array operations in ways that no built-in layer does."""
 
+import copy
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
 import canter as ct
-from canter import Window, ops
+from canter import Window, inspection, ops
 from canter.runtime import compiler
 
 SCATTERED = np.random.default_rng(0).integers(0, 60, 50)
@@ -177,3 +179,27 @@ def test_scattered_columns_take_few_kernels():
     assert_allclose(net(x), net[0](x)[:, places], rtol=1e-6)
     net.gradients(x, np.zeros((20, 300)), ct.mse)
     assert compiler.compilations - before < 40
+
+
+def test_each_output_of_a_sparse_image_is_accurate_beside_its_own_terms():
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(16, 32, 16, 16)) * (rng.random((16, 32, 16, 16)) < 0.01)).astype("f4")
+    weight = rng.normal(size=(32, 32, 3, 3)).astype("f4")
+    windows = sliding_window_view(x.astype(float), (3, 3), (2, 3))
+    exact = np.einsum("bcyxij,ocij->boyx", windows, weight, optimize=True)
+    terms = np.einsum("bcyxij,ocij->boyx", abs(windows), abs(weight), optimize=True)
+    outputs = ct.Conv((3, 3), 32, 32, set_w=weight)(x)
+    assert (abs(outputs - exact) <= 1e-6 * terms).all()
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (5,), (3,)])
+def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(kernel):
+    rng, sizes = np.random.default_rng(1), (16, 16) if kernel[1:] else (256,)
+    x, y = (rng.normal(size=(32, 48, *sizes)).astype("f4") for _ in range(2))
+    net = ct.Network(*(ct.Conv(kernel, 48, 48, padding=ct.KeepSize) for _ in range(2)), seed=0)
+    assert "mix gradient" in inspection.profile(net, x, y, ct.mse, seconds=0)
+    gradients, before = net.gradients(x, y, ct.mse)[1], copy.deepcopy(net.parameters())
+    net.step(x, y, ct.mse, ct.Descent(100))
+    for key, gradient in gradients.items():
+        change = (before[key] - net.parameters()[key]) / 100
+        np.testing.assert_allclose(change, gradient, atol=1e-5 * abs(gradient).max(), rtol=0)

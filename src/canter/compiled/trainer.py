@@ -61,6 +61,7 @@ class Trainer:
                 settings=len(self.settings.columns),
                 distributed=trace.distributed,
                 bfloat16=bfloat16,
+                training=True,
             )
         self.program = Program.compile(graph, data.forms(), rows)
         self.frame = Frame(self.program)

@@ -52,6 +52,8 @@ class Graph:
     settings: int = 0
     distributed: bool = False
     bfloat16: bool = False
+    training: bool = False
+    """Only an update follows from it, so a value may have the rounding error of its neighbours."""
 
     def nodes(self) -> list[Node]:
         roots = [root for root in (self.output, self.loss) if root]

@@ -1,8 +1,8 @@
 """Convolutions with fewer multiplications: tiles are transformed, mixed, and transformed back.
 
 With samples in the lanes, the transforms are plain vector arithmetic, and the mixing is a dense
-product for each point of the transformed tile. Rounding errors spread within a tile, so float64,
-which people choose for its digits, is left alone.
+product for each point of the transformed tile. Rounding errors spread within a tile, so it serves
+only float32 training steps, and callers who have asked for less precision.
 """
 
 import math

@@ -37,7 +37,8 @@ class Tiles:
         plain = product.groups == 1 and set(window.stride + window.dilation) == {1}
         inside = all(max(pair) < taps for pair, taps in zip(window.padding, window.kernel))
         suited = plain and inside and len(window.kernel) <= len(BANDS)
-        if not (suited and b.batching.in_lanes and b.graph.dtype == FLOAT32):
+        allowed = b.graph.dtype == FLOAT32 and (b.graph.training or b.graph.bfloat16)
+        if not (suited and allowed and b.batching.in_lanes):
             return None
         # Errors multiply across axes, so only a single one gets the most points.
         most = 8 if sum(taps > 1 for taps in window.kernel) == 1 else 6
