@@ -13,6 +13,7 @@ from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
 from canter.kernels.tiling import JOINING_AHEAD, operation_count
 
+_BRIEF_OPERATIONS = 7
 _UNROLLED_OPERATIONS = 40
 """Short formulas are unrolled up to this size: more costs compile time and gains nothing."""
 _INTERLEAVED_OPERATIONS = 160
@@ -27,6 +28,8 @@ class Finishing:
         written = {access.operand for access, _ in self.nest.stores}
         self.in_place = any(getattr(value, "operand", None) in written for value in indexed(*roots))
         self.values = VectorFormulas(self._hoist(roots), self.nest.dtype)
+        self.operations = operation_count(*self.values.roots) + len(self.nest.finishing)
+        self.held: dict[int, Value] = {}
         target, tiling = self.nest.stores[0][0].index, self.tiling
         self.axes = [axis for axis in self.nest.axes if tiling.block[axis] > 1]
         self.axes.sort(key=lambda axis: -abs(target.stride(axis)) * tiling.step(axis))
@@ -57,17 +60,21 @@ class Finishing:
             for here, access in itertools.product(cursors, targets):
                 reader.view(access, here).at(ahead).prefetch(writing=True)
 
-    def emit(self, cursor: Cursor, repeated: dict[Axis, Value]) -> None:
+    def takes_registers(self, repeated: dict[Axis, Value]) -> bool:
+        """Whether the block can be finished with no loop, in little more code than parking takes."""
+        return self.operations <= _BRIEF_OPERATIONS and not (self.in_place and repeated)
+
+    def emit(self, cursor: Cursor, repeated: dict[Axis, Value], held: dict[int, Value]) -> None:
         """What another block does too is skipped if it is done in place, and harmless if not."""
-        operations = operation_count(*self.values.roots) + len(self.nest.finishing)
-        copies = max(_UNROLLED_OPERATIONS // operations, 1)
+        self.held, copies = held, max(_UNROLLED_OPERATIONS // self.operations, 1, len(held))
         if not self.in_place:
-            copies = max(copies, min(_INTERLEAVED_OPERATIONS // operations, 4))
+            copies = max(copies, min(_INTERLEAVED_OPERATIONS // self.operations, 4))
         skipped = repeated if self.in_place else {}
         with self._loops(self._following(cursor), skipped, copies) as cursors:
-            # Along serial axes, one point reads what the one before has stored.
-            for group in [[here] for here in cursors] if self.nest.serial else [cursors]:
-                self._store(group)
+            reader = self.site.reader(self.tiling.vector)
+            for group in [[here] for here in cursors] if held or self.nest.serial else [cursors]:
+                # Along serial axes, one point reads what the one before has stored.
+                self._store(self.site.reader(reader.lane) if self.nest.serial else reader, group)
 
     @contextmanager
     def _loops(
@@ -92,8 +99,7 @@ class Finishing:
             ranges = (range(0, together[a] * tiling.step(a), tiling.step(a)) for a in self.axes)
             yield [cursor.shifted(dict(zip(self.axes, p))) for p in itertools.product(*ranges)]
 
-    def _store(self, cursors: list[Cursor]) -> None:
-        reader = self.site.reader(self.tiling.vector)
+    def _store(self, reader: Reader, cursors: list[Cursor]) -> None:
         for (access, ahead), cursor in itertools.product(self._scattered(), cursors):
             reader.view(access, cursor).at(ahead).prefetch()
         reads = [partial(self._read, reader, cursor) for cursor in cursors]
@@ -113,6 +119,8 @@ class Finishing:
                 yield access, max(map(access.index.stride, fixed))
 
     def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:
+        if self.held and value == self.parked:
+            return self.held[cursor.displacement(value.index)]
         return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)
 
 

@@ -1,7 +1,8 @@
 """The one generator of tiled loops: products, convolutions, their gradients, sums and maps.
 
-Each block's totals are gathered in registers, parked on the stack, and then finished. A last block
-that would stick out is moved back to fit, so edges need no code of their own.
+Each block's totals are gathered in registers, and then finished: from there if that is short, or
+else from the stack in a loop. A last block that would stick out is moved back to fit, so edges need
+no code of their own.
 """
 
 import math
@@ -32,17 +33,17 @@ class Tiled:
         nest, site = self.nest, Site.enter(self.nest, call)
         totals = Totals(site)
         finishing = Finishing(site, totals.parked)
-        indices = [value.index for value in nest.factors + nest.finishing]
+        indices = [*totals.indices, *(value.index for value in nest.finishing)]
         start = Cursor({}).following([*indices, along(site.tiling.lane), along(site.tiling.vector)])
         for axis, word in GIVEN.items():
             if any(index.stride(axis) for index in indices):
                 start = start.moved(axis, call.context[word])
         with _blocks(site) as (origin, repeated):
-            cursor = start.shifted(origin)
+            cursor, held = start.shifted(origin), {}
             if nest.reduced:
                 finishing.prefetch(cursor)
-                totals.emit(cursor)
-            finishing.emit(cursor, repeated)
+                held = totals.emit(cursor, park=not finishing.takes_registers(repeated))
+            finishing.emit(cursor, repeated, held)
 
     def describe(self, target: Target) -> str:
         tiling = plan(self.nest, target)

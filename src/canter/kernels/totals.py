@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ _RUN = 256
 
 
 class Totals:
-    """Leaves the totals of a block in `parked`, on the stack."""
+    """Leaves the totals of a block in registers, or `parked` on the stack."""
 
     def __init__(self, site: Site) -> None:
         self.site, self.nest, self.tiling, self.k = site, site.nest, site.tiling, site.call.k
@@ -30,6 +30,11 @@ class Totals:
         self.order = sorted(self.nest.reduced, key=lambda axis: axis == self.tiling.lane)
         self.points = self._points()
         self.parked = self._parking()
+        loaded = (factor for factor in self.nest.factors if isinstance(factor, Access))
+        self.soon = [
+            replace(a, index=index) for a in loaded for index in self._needed_soon(a.index)
+        ]
+        self.indices = [value.index for value in (*self.nest.factors, *self.soon)]
 
     def _points(self) -> list[Point]:
         """The tile's points. The factor with fewer values varies faster, and stays in registers."""
@@ -55,14 +60,17 @@ class Totals:
             self.site.views["parked"] = self.k.stack(size, self.nest.dtype)
         return Access("parked", index)
 
-    def emit(self, cursor: Cursor) -> None:
-        indices = [value.index for value in self.nest.factors]
-        cursor = cursor.following([*indices, along(self.tiling.lane), along(self.tiling.vector)])
+    def emit(self, cursor: Cursor, park: bool) -> dict[int, Value]:
+        """Gives the totals that are left in registers, by their place in `parked`."""
+        lanes = along(self.tiling.lane), along(self.tiling.vector)
+        cursor = cursor.following([*self.indices, *lanes])
         if self.across:
             self._add_up_lanes(cursor)
-        else:
-            for point, total in zip(self.points, self._tile(cursor)):
-                self._park(point, total)
+            return {}
+        totals = dict(zip(map(self._place, self.points), self._tile(cursor)))
+        for place, total in totals.items() if park else ():
+            self.site.views["parked"].at(place).store(total)
+        return {} if park else totals
 
     def _add_up_lanes(self, cursor: Cursor) -> None:
         """Fill the block tile by tile, with one vector for each line of totals."""
@@ -76,11 +84,11 @@ class Totals:
             for point, total in zip(self.points, self._tile(cursor.moved(vector, moved))):
                 lines.setdefault(tuple((point | {vector: 0}).items()), []).append(total)
             for line, totals in lines.items():
-                self._park(dict(line), lane_totals(totals, combine), moved)
+                parked = self.site.views["parked"].at(moved + self._place(dict(line)))
+                parked.store(lane_totals(totals, combine))
 
-    def _park(self, point: Point, value: Value, moved: Integer = 0) -> None:
-        place = Cursor({}, point).displacement(self.parked.index)
-        self.site.views["parked"].at(moved + place).store(value)
+    def _place(self, point: Point) -> int:
+        return Cursor({}, point).displacement(self.parked.index)
 
     def _tile(self, cursor: Cursor) -> list[Value]:
         """The total of each point of the tile at `cursor`, still spread over the lanes."""
@@ -130,29 +138,30 @@ class Totals:
 
     def _add_terms(self, cursor: Cursor, totals: list[Value]) -> list[Value]:
         reader = self.site.reader(self.tiling.lane)
-        self._prefetch(reader, cursor)
+        for access in self.soon:
+            reader.view(access, cursor).prefetch()
         reads = (
             partial(_read, total, reader, cursor.shifted(point))
             for point, total in zip(self.points, totals)
         )
         return [next(self.update.emit(self.k, reader.width, [read]))[0] for read in reads]
 
-    def _prefetch(self, reader: Reader, cursor: Cursor) -> None:
-        for factor in self.nest.factors:
-            if isinstance(factor, Access):
-                for offset in self._needed_soon(factor.index):
-                    reader.view(factor, cursor).at(offset).prefetch()
-
-    def _needed_soon(self, index: Index) -> Iterable[int]:
-        """Offsets to ask for early: they come from afar, in strides that are not foreseen."""
+    def _needed_soon(self, index: Index) -> list[Index]:
+        """What to ask for early: it comes from afar, in strides that the core does not foresee."""
         inner, line = self.order[-1], CACHE_LINE // self.nest.dtype.itemsize
         offsets = [Cursor({}, point).displacement(index) - index.offset for point in self.points]
         if self.nest.joins_parts:
-            return [offset + JOINING_AHEAD * self.tiling.lanes for offset in offsets]
+            return [index + (offset + JOINING_AHEAD * self.tiling.lanes) for offset in offsets]
         jump, span = index.stride(inner) * self._step(inner), max(offsets)
         far = index.footprint * self.nest.dtype.itemsize > self.k.target.second_cache // 2
-        if far and inner.size > _TURNS_AHEAD and span <= 4 * line < jump:
-            return [jump * _TURNS_AHEAD + offset for offset in {*range(0, span, line), span}]
+        if not far or inner.size <= _TURNS_AHEAD:
+            return []
+        if span <= 4 * line < jump:
+            return [index + (jump * _TURNS_AHEAD + n) for n in {*range(0, span, line), span}]
+        rows = len(set(offsets))
+        if jump == 1 and span == (rows - 1) * inner.size:  # the next tile's rows follow these
+            spread = index.given({inner: along(inner) * rows}) + rows * inner.size
+            return [spread + offset for offset in range(0, rows, line)]
         return []
 
 

@@ -64,8 +64,12 @@ class _Axes:
 
 
 def _loop_order(b: Builder, a: _Axes, made: Axis, read: Layout, weight: Layout) -> tuple[Axis, ...]:
-    """The larger factor is outermost: it is read once, and each thread reads only its part."""
-    if weight.buffer.size > read.buffer.size:
+    """The larger factor is outermost: it is read once, and each thread reads only its part.
+
+    So are dense weights that would crowd the cache, which must not pass through it for each panel.
+    """
+    crowding = b.target.second_cache // 2 // b.dtype.itemsize
+    if weight.buffer.size > (read.buffer.size if a.places else min(read.buffer.size, crowding)):
         return (a.group, made, b.panel, *a.places, b.sample)
     return b.loops([a.group, *a.places, made])
 
