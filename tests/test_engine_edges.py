@@ -192,11 +192,21 @@ def test_each_output_of_a_sparse_image_is_accurate_beside_its_own_terms():
     assert (abs(outputs - exact) <= 1e-6 * terms).all()
 
 
-@pytest.mark.parametrize("kernel", [(3, 3), (5,), (3,)])
-def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(kernel):
-    rng, sizes = np.random.default_rng(1), (16, 16) if kernel[1:] else (256,)
-    x, y = (rng.normal(size=(32, 48, *sizes)).astype("f4") for _ in range(2))
-    net = ct.Network(*(ct.Conv(kernel, 48, 48, padding=ct.KeepSize) for _ in range(2)), seed=0)
+@pytest.mark.parametrize(
+    ("kernel", "channels", "sizes"),
+    [
+        ((3, 3), 48, (16, 16)),
+        ((3, 3), 40, (15, 22)),
+        ((5,), 48, (256,)),
+        ((3,), 48, (255,)),
+        ((5, 5), 12, (9, 12)),
+        ((4, 3), 20, (54, 40)),
+    ],
+)
+def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(kernel, channels, sizes, checked):
+    x, y = np.random.default_rng(1).normal(size=(2, 32, channels, *sizes)).astype("f4")
+    layers = (ct.Conv(kernel, channels, channels, padding=ct.KeepSize) for _ in range(2))
+    net = ct.Network(*layers, seed=0)
     assert "mix gradient" in inspection.profile(net, x, y, ct.mse, seconds=0)
     gradients, before = net.gradients(x, y, ct.mse)[1], copy.deepcopy(net.parameters())
     net.step(x, y, ct.mse, ct.Descent(100))

@@ -61,7 +61,7 @@ class Finishing:
                 reader.view(access, here).at(ahead).prefetch(writing=True)
 
     def takes_registers(self, repeated: dict[Axis, Value]) -> bool:
-        """Whether the block can be finished with no loop, in little more code than parking takes."""
+        """Whether the block can be finished with no loop, in about the code that parking takes."""
         return self.operations <= _BRIEF_OPERATIONS and not (self.in_place and repeated)
 
     def emit(self, cursor: Cursor, repeated: dict[Axis, Value], held: dict[int, Value]) -> None:

@@ -31,17 +31,17 @@ def correlate(
     b: Builder, node: nodes.Node, tiles: Tiles, x: Layout, weight: Layout, backwards: bool = False
 ) -> None:
     """Compute `node` from the padded `x`; `backwards`, with the kernel flipped and transposed."""
-    point = Axis("point", tiles.points)
+    point, slide = Axis("point", tiles.points), Axis("slide", tiles.slide)
     made, read = Axis("made", node.shape[0]), Axis("read", x.shape[0])
     pair = [read, made] if backwards else [made, read]
-    factor = _transform_weights(b, tiles, weight, point, pair, backwards)
+    factor = _transform_weights(b, tiles, weight, [point, slide, *pair], backwards)
     tiles = tiles.banded(b, made.size + read.size, _LEAST_MIXED)
     with _for_each_band(b, tiles):
-        inputs = _transform(b, tiles, x, tiles.matrices("input"))
-        mixed = _allocate(b, tiles, made.size)
-        term = apply("mul", b.element(inputs, _at(point, read, *tiles.axes)), factor)
+        inputs = _transform(b, tiles, tiles.input_axes, x, tiles.matrices("input"))
+        mixed = _allocate(b, tiles, tiles.axes, made.size)
+        term = apply("mul", b.element(inputs, _slid(tiles, point, read, slide)), factor)
         stage = b.nest("mix", b.loops([point, *tiles.axes, made]))
-        b.store(stage, mixed, stage.loop([read], term), _at(point, made, *tiles.axes))
+        b.store(stage, mixed, stage.loop([slide, read], term), _at(point, made, *tiles.axes))
         _transform_back(b, node, tiles, mixed)
     if tiles.band == tiles.counts:
         b.spectra[node] = inputs
@@ -49,30 +49,46 @@ def correlate(
 
 def weight_gradient(b: Builder, node: nodes.WeightGradient, tiles: Tiles) -> None:
     """The adjoint of `correlate`."""
+    point, slide = Axis("point", tiles.points), Axis("slide", tiles.slide)
+    made, read = Axis("made", node.shape[0]), Axis("read", node.shape[1])
+    summed = _mix_gradient(b, node, tiles, (point, slide, made, read))
+    stage, (taps, share) = b.stage(node), _kernel_share(b, tiles, point)
+    where = [*_at(made, read), Index.of(slide) + Index.of(taps[0]), *_at(*taps[1:])]
+    stage.aim(node.shape, (made, read, slide, *taps), where)
+    b.define(stage, node, stage.loop([b.panel, point], apply("mul", share, summed)))
+
+
+def _mix_gradient(
+    b: Builder, node: nodes.WeightGradient, tiles: Tiles, axes: tuple[Axis, ...]
+) -> Expr:
+    """An element of each panel's gradient of the transformed weights."""
     change = b.padded(node.inputs[0], tiles.margins())
     x = b.padded(node.inputs[1], tiles.margins(node.of.window.padding))
-    point = Axis("point", tiles.points)
-    made, read = Axis("made", node.shape[0]), Axis("read", node.shape[1])
-    strides = (made.size * read.size + b.lanes, read.size, 1)
+    (point, slide, made, read), shape = axes, tuple(axis.size for axis in axes)
+    strides = (math.prod(shape[1:]) + b.lanes, *strides_of(shape[1:]))
     buffer = Buffer(b.panel.size * point.size * strides[0], b.graph.dtype, Space.TEAM)
-    sums = Layout(buffer, (point.size, *node.shape[:2]), strides, (point.size * strides[0], 0))
-    summed, kept = b.element(sums, _at(point, made, read)), b.spectra.get(node.of)
+    sums = Layout(buffer, shape, strides, (point.size * strides[0], 0))
+    summed, kept = b.element(sums, _at(*axes)), b.spectra.get(node.of)
     least = math.prod(tiles.counts) if kept else _LEAST_SUMMED
     tiles = tiles.banded(b, made.size + read.size, least)
     with _for_each_band(b, tiles):
-        inputs = kept or _transform(b, tiles, x, tiles.matrices("input"))
-        changes = _transform(b, tiles, change, [matrix.T for matrix in tiles.matrices("output")])
+        inputs = kept or _transform(b, tiles, tiles.input_axes, x, tiles.matrices("input"))
+        adjoint = [matrix.T for matrix in tiles.matrices("output")]
+        changes = _transform(b, tiles, tiles.axes, change, adjoint)
         factor = b.element(changes, _at(point, made, *tiles.axes))
-        term = apply("mul", factor, b.element(inputs, _at(point, read, *tiles.axes)))
-        stage = b.nest("mix gradient", (b.panel, point, made, read))
+        term = apply("mul", factor, b.element(inputs, _slid(tiles, point, read, slide)))
+        stage = b.nest("mix gradient", (b.panel, *axes))
         total = stage.loop([*tiles.axes, b.sample], term)
         if tiles.band != tiles.counts:
             begun = apply("lt", ZERO, leaf(Place(sum(map(Index.of, BANDS), Index()))))
             total = apply("add", total, apply("where", begun, summed, ZERO))
-        b.store(stage, sums, total, _at(point, made, read))
-    stage, (taps, share) = b.stage(node), _kernel_share(b, tiles, point)
-    stage.aim(node.shape, (made, read, *taps), _at(made, read, *taps))
-    b.define(stage, node, stage.loop([b.panel, point], apply("mul", share, summed)))
+        b.store(stage, sums, total, _at(*axes))
+    return summed
+
+
+def _slid(tiles: Tiles, point: Axis, channel: Axis, slide: Axis) -> list[Index]:
+    first, *rest = _at(*tiles.axes)
+    return [*_at(point, channel), first + Index.of(slide), *rest]
 
 
 def _at(*axes: Axis) -> list[Index]:
@@ -87,11 +103,12 @@ def _for_each_band(b: Builder, tiles: Tiles) -> Iterator[None]:
         stage.bands = bands
 
 
-def _allocate(b: Builder, tiles: Tiles, channels: int) -> Layout:
-    """`(points, channels, *band)`, with odd strides that spread it over the cache's sets."""
-    whole = b.allocate((tiles.points, channels | 1, math.prod(tiles.band) | 1), True)
-    strides = (*whole.strides[:2], *strides_of(tiles.band, whole.strides[2]))
-    return replace(whole, shape=(tiles.points, channels, *tiles.band), strides=strides)
+def _allocate(b: Builder, tiles: Tiles, axes: list[Axis], channels: int) -> Layout:
+    """`(points, channels, *axes)`, with odd strides that spread it over the cache's sets."""
+    sizes = tuple(axis.size for axis in axes)
+    whole = b.allocate((tiles.points, channels | 1, math.prod(sizes) | 1), True)
+    strides = (*whole.strides[:2], *strides_of(sizes, whole.strides[2]))
+    return replace(whole, shape=(tiles.points, channels, *sizes), strides=strides)
 
 
 def _kernel_share(
@@ -104,24 +121,28 @@ def _kernel_share(
 
 
 def _transform_weights(
-    b: Builder, tiles: Tiles, weight: Layout, point: Axis, pair: list[Axis], flipped: bool
+    b: Builder, tiles: Tiles, weight: Layout, axes: list[Axis], flipped: bool
 ) -> Expr:
-    target = b.allocate((point.size, *weight.shape[:2]), False)
+    point, slide, *pair = axes
+    target = b.allocate(tuple(axis.size for axis in axes), False)
     taps, share = _kernel_share(b, tiles, point, flipped)
-    stage = b.nest("transform weights", (*pair, point), b.phase(False, [weight]))
-    total = stage.loop(taps, apply("mul", share, b.element(weight, _at(*pair, *taps))))
-    b.store(stage, target, total, _at(point, *pair))
-    return b.element(target, _at(point, *pair))
+    row = Index.of(slide) * -1 + (slide.size - 1) if flipped else Index.of(slide)
+    tap = b.element(weight, [*_at(*pair), row + Index.of(taps[0]), *_at(*taps[1:])])
+    stage = b.nest("transform weights", (slide, *pair, point), b.phase(False, [weight]))
+    b.store(stage, target, stage.loop(taps, apply("mul", share, tap)), _at(*axes))
+    return b.element(target, _at(*axes))
 
 
-def _transform(b: Builder, tiles: Tiles, source: Layout, by: list[Array]) -> Layout:
-    channel, target = Axis("channel", source.shape[0]), _allocate(b, tiles, source.shape[0])
+def _transform(
+    b: Builder, tiles: Tiles, axes: list[Axis], source: Layout, by: list[Array]
+) -> Layout:
+    channel, target = Axis("channel", source.shape[0]), _allocate(b, tiles, axes, source.shape[0])
     values = np.empty([matrix.shape[1] for matrix in by], object)
     for offsets in np.ndindex(values.shape):
-        values[offsets] = b.element(source, [Index.of(channel), *tiles.corner(offsets)])
-    stage = b.nest("transform", b.loops([channel, *tiles.axes]))
+        values[offsets] = b.element(source, [Index.of(channel), *tiles.corner(axes, offsets)])
+    stage = b.nest("transform", b.loops([channel, *axes]))
     for point, value in enumerate(transformed(values, by).flat):
-        b.store(stage, target, value, [Index((), point), *_at(channel, *tiles.axes)])
+        b.store(stage, target, value, [Index((), point), *_at(channel, *axes)])
     return target
 
 
@@ -131,7 +152,7 @@ def _transform_back(b: Builder, node: nodes.Node, tiles: Tiles, mixed: Layout) -
     for point in range(tiles.points):
         values.flat[point] = b.element(mixed, [Index((), point), *_at(channel, *tiles.axes)])
     within = [Axis(f"within {number}", length) for number, length in enumerate(tiles.tile)]
-    coordinates = [Index.of(channel), *tiles.corner(_at(*within))]
+    coordinates = [Index.of(channel), *tiles.corner(tiles.axes, _at(*within))]
     stage = b.nest("transform back", b.loops([channel, *tiles.axes]))
     for place, result in np.ndenumerate(transformed(values, by)):
         stage.spread.append(({axis: Index((), n) for axis, n in zip(within, place)}, result))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +15,8 @@ from canter.lowering.builder import Builder
 from canter.lowering.toom import POINTS, matrices
 from canter.memory import Array, Shape
 
-_MOVE_CYCLES = 8
-"""To transform a vector, and to pass it through the outer caches."""
+_MOVE_CYCLES = 4.5
+"""For each transformed axis: to transform a vector, and to pass it through the outer caches."""
 _WORTHWHILE = 0.85
 
 
@@ -27,6 +27,8 @@ class Tiles:
     kernel: Shape
     sizes: Shape
     tile: Shape
+    slide: int = 1
+    """Taps along the first axis that are summed directly. With few channels, that moves less."""
     band: Shape = ()
     """The tiles that are worked on at a time, so that they stay in the cache. All, if empty."""
 
@@ -40,23 +42,31 @@ class Tiles:
         allowed = b.graph.dtype == FLOAT32 and (b.graph.training or b.graph.bfloat16)
         if not (suited and allowed and b.batching.in_lanes):
             return None
-        # Errors multiply across axes, so only a single one gets the most points.
-        most = 8 if sum(taps > 1 for taps in window.kernel) == 1 else 6
-        choices = (
-            [n - taps + 1 for n in POINTS if taps <= n <= most and n - taps < 5]
-            for taps in window.kernel
+        options = list(cls._options(window.kernel, sizes))
+        best = min(options, key=lambda tiles: tiles._cycles(b, channels, outputs), default=None)
+        direct = math.prod(product.shape[1:] + window.kernel) * channels * outputs / 2
+        return best if best and best._cycles(b, channels, outputs) < _WORTHWHILE * direct else None
+
+    @classmethod
+    def _options(cls, whole: Shape, sizes: Shape) -> Iterator["Tiles"]:
+        for kernel, slide in [(whole, 1), *[((1, *whole[1:]), whole[0])] * (len(whole) > 1)]:
+            # Errors multiply across axes, so only a single one gets the most points.
+            most = 8 if sum(taps > 1 for taps in kernel) == 1 else 6
+            choices = (
+                [n - taps + 1 for n in POINTS if taps <= n <= min(most, taps + 4)]
+                for taps in kernel
+            )
+            yield from (cls(kernel, sizes, tile, slide) for tile in itertools.product(*choices))
+
+    def _cycles(self, b: Builder, channels: int, outputs: int) -> float:
+        weights, count = channels * outputs * self.slide, math.prod(self.counts)
+        moved = channels * math.prod(axis.size for axis in self.input_axes) + outputs * count
+        copying = 4 * outputs * math.prod(self.sizes) * any(self.overhang)
+        mixing = weights * (count / 2 + 1 / b.batching.panels)
+        return (
+            self.points * (mixing + moved * _MOVE_CYCLES * sum(taps > 1 for taps in self.kernel))
+            + copying
         )
-        options = [cls(window.kernel, sizes, tile) for tile in itertools.product(*choices)]
-
-        def cycles(tiles: Tiles) -> float:
-            each = channels * outputs / 2 + (channels + outputs) * _MOVE_CYCLES
-            weights = channels * outputs / b.batching.panels
-            copying = 4 * outputs * math.prod(sizes) * any(tiles.overhang)
-            return tiles.points * (math.prod(tiles.counts) * each + weights) + copying
-
-        best = min(options, key=cycles, default=None)
-        direct = math.prod(sizes + window.kernel) * channels * outputs / 2
-        return best if best and cycles(best) < _WORTHWHILE * direct else None
 
     @property
     def counts(self) -> Shape:
@@ -74,13 +84,22 @@ class Tiles:
     def axes(self) -> list[Axis]:
         return [Axis(f"tile {n}", count) for n, count in enumerate(self.band or self.counts)]
 
+    @property
+    def input_axes(self) -> list[Axis]:
+        """With the further rows that the sliding taps reach."""
+        first, *rest = self.axes
+        return [first._replace(size=first.size + self.slide - 1), *rest]
+
     def banded(self, b: Builder, channels: int, least: int) -> "Tiles":
         """With the largest band of `least` tiles or more whose `channels` fit the cache."""
         *rows, columns = self.counts
         options = [(*[1] * len(rows), n) for n in _divisors(columns)]
         options += [(n, columns) for count in rows for n in _divisors(count)]
         size = self.points * channels * b.target.vector_bytes * -(-b.batching.panels // 2)
-        enough = [band for band in options if math.prod(band) >= least] or [self.counts]
+        enough = [
+            band for band in options if math.prod(band) >= least and band[0] >= 2 * self.slide - 1
+        ]
+        enough = enough or [self.counts]
         fitting = [band for band in enough if math.prod(band) * size <= 0.8 * b.target.second_cache]
         return replace(self, band=fitting[-1] if fitting else enough[0])
 
@@ -95,11 +114,11 @@ class Tiles:
         pairs = padding or ((0, 0),) * len(self.tile)
         return tuple((a, z + extra) for (a, z), extra in zip(pairs, self.overhang))
 
-    def corner(self, offsets: Sequence[Index | int]) -> list[Index]:
-        """The place in the whole image that lies `offsets` into the current tile."""
+    def corner(self, axes: Sequence[Axis], offsets: Sequence[Index | int]) -> list[Index]:
+        """The place in the whole image that lies `offsets` into the tile at `axes`."""
         numbers = (
-            Index.of(axis) + Index.of(band) * (axis.size if axis.size < count else 0)
-            for axis, band, count in zip(self.axes, BANDS, self.counts)
+            Index.of(axis) + Index.of(band) * (size if size < count else 0)
+            for axis, band, size, count in zip(axes, BANDS, self.band, self.counts)
         )
         return [n * length + offset for n, length, offset in zip(numbers, self.tile, offsets)]
 
