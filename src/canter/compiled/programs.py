@@ -117,9 +117,24 @@ class Programs:
 
         return remembered(self._passes, ("gradients", data.key(), rows, objective.key), make)
 
-    def pullback(self, network: Layer, data: Data, parameters: bool) -> Pass:
-        """The gradients of sum(outputs * y): for the input, and perhaps for the parameters."""
-        rows = batch_size(len(data)) if parameters else forward_size(len(data))
+    def jacobian(self, network: Layer, data: Data) -> Pass:
+        """The input's gradient for each of several cotangents in `y`, from one forward pass."""
+        rows = forward_size(len(data))
+
+        def make() -> Pass:
+            assert data.y is not None
+            with traced(network, data.x.shape[1:], self.trace()) as (x, output):
+                given = Tensor.of(nodes.Input(data.y.shape[1:], True, (), TARGET))
+                seeds = (ops.take(given, [n]).reshape(*output.shape) for n in range(given.shape[0]))
+                found = (backward(output.node(), seed, [x.node()])[x.node()] for seed in seeds)
+                stacked = ops.concat([gradient.reshape(1, -1) for gradient in found])
+                return Pass.compile(Graph(self.dtype, stacked.node()), data, rows)
+
+        return remembered(self._passes, ("jacobian", data.key(), rows), make)
+
+    def pullback(self, network: Layer, data: Data) -> Pass:
+        """The gradients of sum(outputs * y), for the input and for the parameters."""
+        rows = batch_size(len(data))
 
         def make() -> Pass:
             assert data.y is not None
@@ -130,15 +145,13 @@ class Programs:
                         f"The cotangent's rows have shape {given.shape}, "
                         f"but the outputs' have {output.shape}."
                     )
-                wanted = {
-                    k: p.stored() for k, p in network.state().items() if p.learned and parameters
-                }
+                wanted = {k: p.stored() for k, p in network.state().items() if p.learned}
                 seed = ops.real_rows_only(given.reshape(*output.shape))
                 found = backward(output.node(), seed, [x.node(), *wanted.values()])
                 gradients = {key: found[node] for key, node in wanted.items()}
                 return self._with_gradients(gradients, data, rows, output=found[x.node()].node())
 
-        return remembered(self._passes, ("pullback", data.key(), rows, parameters), make)
+        return remembered(self._passes, ("pullback", data.key(), rows), make)
 
     def _with_gradients(
         self, gradients: dict[str, Tensor], data: Data, rows: int, **parts: Any

@@ -184,7 +184,9 @@ class _TileModel:
     def tiles(self) -> Iterator[dict[Axis, int]]:
         # A long update has work enough to overlap without many copies of it.
         most = self.target.registers - 2 if self.operations <= 2 else max(24 // self.operations, 1)
-        most = min(most, 2 * _LATENCY) if len(self.uses) < 2 else most
+        # So has one that only adds up lanes; and with one factor, a larger tile reuses nothing.
+        if len(self.uses) < 2 or (self.across and self.depth == 1):
+            most = min(most, 2 * _LATENCY)
         return (tile for tile in self._extend({}, self.free, most) if self._fits(tile))
 
     def _extend(

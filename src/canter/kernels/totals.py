@@ -150,7 +150,7 @@ class Totals:
         """What to ask for early: it comes from afar, in strides that the core does not foresee."""
         inner, line = self.order[-1], CACHE_LINE // self.nest.dtype.itemsize
         offsets = [Cursor({}, point).displacement(index) - index.offset for point in self.points]
-        if self.nest.joins_parts:
+        if self.nest.joins_parts and self.tiling.steps(self.tiling.vector) > JOINING_AHEAD:
             return [index + (offset + JOINING_AHEAD * self.tiling.lanes) for offset in offsets]
         jump, span = index.stride(inner) * self._step(inner), max(offsets)
         far = index.footprint * self.nest.dtype.itemsize > self.k.target.second_cache // 2

@@ -17,6 +17,9 @@ from canter.training.splitting import normalized
 if TYPE_CHECKING:
     from canter.network import Network
 
+_OUTPUTS_AT_ONCE = 12
+"""So many share a forward pass. More would save little, and take memory and time to compile."""
+
 
 def _copies(compiled: Pass) -> dict[str, Array]:
     return {key: array.copy() for key, array in compiled.notes["gradients"].items()}
@@ -49,7 +52,7 @@ def vjp(network: "Network", x: Any, cotangent: Any) -> tuple[Array, dict[str, Ar
     _check_rows_are_apart(network, rows)
     data = Data(rows, edge.target_rows(network, rows, single, as_array(cotangent, name), name))
     with network.lock:
-        compiled = network.programs().pullback(network, data, parameters=True)
+        compiled = network.programs().pullback(network, data)
         change = cast(Array, compiled.run(data, whole=True)[0])
         change = edge.in_given_order(network, x, change)
         return edge.outputs(change, network.layout, single), _copies(compiled)
@@ -62,13 +65,12 @@ def jacobian(network: "Network", x: Any) -> Array:
     outputs = network.programs().forward(network, Data(rows)).run(Data(rows))[0]
     shape, sample = cast(Array, outputs).shape[1:], rows.shape[1:] or (1,)
     result = np.empty((len(rows), math.prod(shape), *sample), network.dtype)
-    chosen = np.zeros(shape, network.dtype)
-    data = Data(rows, np.broadcast_to(chosen, (len(rows), *shape)))
-    compiled = network.programs().pullback(network, data, parameters=False)
-    for output in range(chosen.size):
-        chosen.flat[output] = 1
-        compiled.run(data, out=result[:, output])
-        chosen.flat[output] = 0
+    count = math.prod(shape)
+    group = math.ceil(count / math.ceil(count / _OUTPUTS_AT_ONCE))
+    for first in {min(start, count - group) for start in range(0, count, group)}:
+        chosen = np.eye(group, count, first, network.dtype)
+        data = Data(rows, np.broadcast_to(chosen, (len(rows), group, count)))
+        network.programs().jacobian(network, data).run(data, out=result[:, first : first + group])
     result = edge.in_given_order(network, x, result)
     result = _in_layout(result.reshape(len(rows), *shape, *sample), len(shape), network.layout)
     return cast(Array, edge.without_batch(result, network.layout)) if single else result
