@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from export_cases import (
     ACTIVATORS,
@@ -21,6 +20,8 @@ from export_cases import (
 import canter as ct
 from canter.formula.expr import walk
 from canter.formula.primitives import PRIMITIVES
+
+onnxruntime = pytest.importorskip("onnxruntime")  # it comes late for a new Python
 
 FLOATS = ["float32", "float64"]
 
