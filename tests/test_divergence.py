@@ -59,7 +59,7 @@ def test_the_snapshot_is_recent_whole_and_named():
     assert bits(net) == states[epoch]
 
 
-@pytest.mark.parametrize("options", [{}, {"metrics": [r2_score], "validation": 0.5}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"metrics": [r2_score], "validation": 0.5}])
 def test_a_last_step_that_ruins_the_weights(options):
     net, x = line(1, np.float32), np.full(4, 1e10)
     with pytest.raises(ct.DivergenceError):

@@ -37,7 +37,9 @@ def _summed_to(shape, gradient):
     axes = tuple(n for n in range(gradient.ndim) if n < extra or shape[n - extra] == 1)
     if gradient.shape == shape:
         return gradient
-    return _rounded(lambda terms: terms.sum(axes), gradient).reshape(shape)
+    # NumPy adds up rows one by one, which drifts where many terms are equal.
+    total = _rounded(lambda terms: terms.sum(axes, np.longdouble).astype(float), gradient)
+    return total.reshape(shape)
 
 
 class Value:
