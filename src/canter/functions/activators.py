@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from canter import checks
-from canter.formula.composed import sine_ratio
+from canter.formula.composed import polynomial, sine_ratio
 from canter.formula.tracing import Formula, call, gate
 from canter.functions import activator as base
 from canter.functions.activator import Activator, BiasStart, activator
@@ -202,11 +202,15 @@ def softsign(x: Formula) -> Any:
     return np.where(x > 1, 1 - rest, np.where(x < -1, rest - 1, x * rest))
 
 
+_LOGCOSH_SERIES = [-929569 / 10216206000, 10922 / 42567525, -691 / 935550, 31 / 14175]
+_LOGCOSH_SERIES += [-17 / 2520, 1 / 45, -1 / 12, 1 / 2]  # Taylor's, in x², from the highest power
+
+
 @_builtin
 def logcosh(x: Formula) -> Any:
     """log cosh x"""
-    grown = np.expm1(abs(x))
-    return np.where(abs(x) > 20, abs(x) - math.log(2), np.log1p(grown * (grown / (2 * grown + 2))))
+    far = abs(x) + (softplus(-2 * abs(x)) - math.log(2))  # which cancels near 0
+    return np.where(abs(x) < 0.25, x * x * polynomial(x * x, _LOGCOSH_SERIES), far)
 
 
 @_builtin
@@ -288,11 +292,9 @@ def ssu(x: Formula) -> Any:
 def dsu(x: Formula) -> Any:
     """(π / 2)(s(x − π) − s(x + π)), with s(t) = sin t / t"""
     # The difference in closed form, which does not cancel far from 0.
-    turned = np.where(x < 0, np.sin(x), -np.sin(x))
-    nearer = sine_ratio(turned, abs(x) - math.pi)
-    far = np.where(x < 0, -nearer, nearer) * math.pi**2 / (abs(x) + math.pi)
-    near = math.pi**2 * np.sin(x) / (math.pi**2 - x * x)
-    return np.where(abs(x) < 1, near, np.where(abs(x) == math.inf, 0, far))
+    sign = np.where(x < 0, -1, 1)  # unlike abs, it leaves a slope at 0
+    nearer = sine_ratio(-sign * np.sin(x), sign * x - math.pi)
+    return np.where(abs(x) == math.inf, 0, sign * nearer * (math.pi**2 / (sign * x + math.pi)))
 
 
 rrelu, prelu, softmax = RReLU, PReLU, Softmax()

@@ -16,7 +16,7 @@ from canter.kernels.tiling import JOINING_AHEAD, operation_count
 _BRIEF_OPERATIONS = 7
 _UNROLLED_OPERATIONS = 40
 """Short formulas are unrolled up to this size: more costs compile time and gains nothing."""
-_INTERLEAVED_OPERATIONS = 160
+_INTERLEAVED_OPERATIONS = 400
 """Long ones run side by side up to this size, or the core would wait for each one's results."""
 
 
@@ -68,7 +68,9 @@ class Finishing:
         """What another block does too is skipped if it is done in place, and harmless if not."""
         self.held, copies = held, max(_UNROLLED_OPERATIONS // self.operations, 1, len(held))
         if not self.in_place:
-            copies = max(copies, min(_INTERLEAVED_OPERATIONS // self.operations, 4))
+            # Many stores come from many chains of operations, which overlap as it is.
+            room = _INTERLEAVED_OPERATIONS // max(len(self.nest.stores) // 2, 1)
+            copies = max(copies, min(room // self.operations, 4))
         skipped = repeated if self.in_place else {}
         with self._loops(self._following(cursor), skipped, copies) as cursors:
             reader = self.site.reader(self.tiling.vector)

@@ -58,7 +58,8 @@ class Pace:
             usual, cost = self._cost, seconds / max(work, 1)
             # One call that was interrupted says little.
             self._cost = 0 if usual is None else min(0.75 * usual + cost / 4, 1.25 * usual) or cost
-            self._debt -= seconds * _TRIAL_SHARE
+            # Idle cores are the costlier mistake, so that way back is tried more often.
+            self._debt -= seconds * _TRIAL_SHARE * (1 if threads == self._counts[0] else 3)
             if self._debt < 0 and self._cost:
                 self._begin_trial()
 
