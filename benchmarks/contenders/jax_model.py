@@ -11,7 +11,7 @@ from jax import Array, lax
 from benchmarks import networks
 from benchmarks.networks import planar
 
-SECOND_NAMES = {"leakyrelu": "leaky_relu", "softsign": "soft_sign"}
+SECOND_NAMES = {"leakyrelu": "leaky_relu", "softsign": "soft_sign", "hardswish": "hard_swish"}
 
 
 def activation(name: str) -> Any:

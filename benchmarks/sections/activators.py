@@ -26,6 +26,8 @@ def tabular(activation: str, dtype: str, column: str = "") -> list[Entry]:
     standard = WORKLOADS["tabular"]
     widths = (*standard.sample, *(layer.outputs for layer in standard.layers))
     layers = dense_stack(*widths, activation=activation)
+    if activation == "exp":  # exp of a sum of exps overflows, so only the wider layer has it
+        layers = (layers[0], *dense_stack(*widths[1:]))
     workload = Workload(standard.sample, layers, standard.batch, standard.rows, dtype=dtype)
     return enter("canter", "train", column=column, workload=workload)
 
