@@ -203,7 +203,9 @@ def test_each_output_of_a_sparse_image_is_accurate_beside_its_own_terms():
         ((4, 3), 20, (54, 40)),
     ],
 )
-def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(kernel, channels, sizes, checked):
+def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(
+    kernel, channels, sizes, checked
+):
     x, y = np.random.default_rng(1).normal(size=(2, 32, channels, *sizes)).astype("f4")
     layers = (ct.Conv(kernel, channels, channels, padding=ct.KeepSize) for _ in range(2))
     net = ct.Network(*layers, seed=0)
