@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any
 
 from canter.compiled.data import Data
-from canter.compiled.passes import batch_size
 from canter.kernels.protocol import Instruction, Job
 from canter.kernels.tiles import Tiled
 from canter.network import Network
@@ -33,7 +32,7 @@ def _prepare(
     network = copy.deepcopy(network)
     data, standing = edge.pairs(network, x, y)[0], network.standing
     objective, optimizer = standing.objective_for(loss), standing.optimizer_for(None)
-    rows, arrays = batch_size(len(data)), data.arguments()
+    rows, arrays = len(data), data.arguments()
     trainer = network.programs().trainer(
         network, data, rows, objective, optimizer, bfloat16=bfloat16
     )

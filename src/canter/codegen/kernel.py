@@ -67,21 +67,30 @@ class Kernel:
         count: Integer,
         initial: Sequence[Value],
         body: Callable[[Value, list[Value]], Sequence[Value]],
+        positive: bool = False,
     ) -> list[Value]:
-        """`state = body(index, state)` for each index below `count`, with state in registers."""
+        """`state = body(index, state)` for each index below `count`, with state in registers.
+
+        Where `count` is known to be `positive`, LLVM needs fewer of them.
+        """
         state = list(initial)
-        with self._loop(0, count, 1, state) as (index, carried):
+        with self._loop(0, count, 1, state, positive) as (index, carried):
             state[:] = body(index, carried)
         return state
 
     @contextmanager
     def _loop(
-        self, start: Integer, stop: Integer, step: Integer, state: list[Value]
+        self,
+        start: Integer,
+        stop: Integer,
+        step: Integer,
+        state: list[Value],
+        certain: bool = False,
     ) -> Iterator[tuple[Value, list[Value]]]:
         """`state` holds the first values, then what the body leaves, and at last the results."""
         builder, before, initial = self.builder, self.builder.block, [self.value(start), *state]
         body, after = builder.append_basic_block(), builder.append_basic_block()
-        certain = isinstance(start, int) and isinstance(stop, int) and start < stop
+        certain |= isinstance(start, int) and isinstance(stop, int) and start < stop
         if certain:
             builder.branch(body)
         else:

@@ -49,7 +49,7 @@ class Pass:
     @property
     def stretch(self) -> int:
         """The rows for one native call."""
-        chunk = self.program.plan.batching.chunk
+        chunk = self.program.plan.batching.rows
         affordable = int(self.rows * _CALL_CYCLES / (self.program.plan.cycles + 1))
         return min(self.rows, round_up(affordable + 1, 2 * chunk))
 

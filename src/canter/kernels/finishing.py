@@ -1,6 +1,7 @@
 """The second half of a block's work: computing its values from the totals, and storing them."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from canter.codegen.formulas import VectorFormulas
 from canter.codegen.values import Value
+from canter.codegen.views import View
 from canter.formula.expr import Expr, apply, leaf, steady_parts, substitute
 from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
@@ -41,6 +43,12 @@ class Finishing:
         read = partial(reader.read, cursor=Cursor({(): 0}))
         values = VectorFormulas(parts, self.nest.dtype).emit(self.k, reader.width, [read])
         self.hoisted = {part: value for part, (value,) in zip(parts, values)}
+        self.shelved: dict[Expr, View] = {}
+        # In registers, they would crowd out a large tile's totals.
+        if math.prod(self.tiling.tile.values()) > self.k.target.registers // 2:
+            for part, value in self.hoisted.items():
+                self.shelved[part] = self.k.stack(value.width, value.dtype)
+                self.shelved[part].store(value)
         return _substitute(roots, {part: leaf(part) for part in parts})
 
     def _following(self, cursor: Cursor) -> Cursor:
@@ -123,6 +131,8 @@ class Finishing:
     def _read(self, reader: Reader, cursor: Cursor, value: Any) -> Value:
         if self.held and value == self.parked:
             return self.held[cursor.displacement(value.index)]
+        if value in self.shelved:
+            return self.shelved[value].load(reader.width)
         return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)
 
 

@@ -15,7 +15,7 @@ class Axis(NamedTuple):
     name: str
     size: int
     limit: Context | None = None
-    """The word that says at run time how much of `size` is in use."""
+    """The word that says at run time how much of `size` is in use. Only PANELS can be 0."""
 
 
 Terms = tuple[tuple[Axis, int], ...]

@@ -11,6 +11,7 @@ from canter.codegen.formulas import VectorFormulas, maximum
 from canter.codegen.values import Integer, Value
 from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import TOTAL, Access, Axis, Index
+from canter.kernels.protocol import Context
 from canter.kernels.shuffles import lane_totals
 from canter.kernels.tiling import JOINING_AHEAD
 from canter.memory import CACHE_LINE
@@ -122,13 +123,13 @@ class Totals:
             assert length
             first = number * length
             turns = (count - first).at_most(length)
-            parts = self.k.fold(turns, self._empty(), lambda n, parts: turn(first + n, parts))
+            parts = self.k.fold(turns, self._empty(), lambda n, old: turn(first + n, old), True)
             return list(map(operator.add, totals, parts))
 
         if length:
             totals = self.k.fold((count + length - 1) // length, totals, run)
         elif isinstance(count, Value) or count > 1:
-            totals = self.k.fold(count, totals, turn)
+            totals = self.k.fold(count, totals, turn, axis.limit is not Context.PANELS)
         elif count:
             totals = turn(0, totals)
         if rest := axis.size % step:

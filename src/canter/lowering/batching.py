@@ -14,6 +14,8 @@ _OVERHEAD = 0.025
 """The share of the time that may go into what each chunk costs whatever its rows."""
 _SPLIT_CYCLES = 20_000
 """The least work that is worth two shards."""
+_WIDEST_PANEL = 16
+"""In vectors."""
 _CHUNK_START = 600
 """Cycles to start a chunk's kernels."""
 
@@ -32,7 +34,7 @@ class Batching:
     shards: int
     chunks: int
     rows: int
-    """The most in one chunk."""
+    """In one chunk, unless it is a batch's last."""
 
     @property
     def chunk(self) -> int:
@@ -55,18 +57,23 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
     size, shards = (rows, 1) if _is_coupled(order) else _cut(_Load.of(order), rows, graph, target)
     windows = (node.window for node in order if isinstance(node, nodes.Product | nodes.Pool))
     # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
-    widths = [1] if any(window.kernel for window in windows) else [4, 2, 3, 1]
+    vectors = -(-size // lanes)
+    images = any(window.kernel for window in windows)
+    widths = [1] if images else [4, 2, 3, 1, *[vectors] * (4 < vectors <= _WIDEST_PANEL)]
 
     def effort(width: int) -> float:
-        """The rows computed in all, and by the busiest thread. A narrow tile loads more weights."""
+        """The rows computed in all, and by the busiest thread. Tiles fit middling panels best."""
         busiest = round_up(size, width * lanes) * rows / size
-        return (round_up(rows, width * lanes) + busiest) * (1.15 if width == 1 else 1)
+        misfit = 1.15 if width == 1 else 1.03 if width > 4 else 1
+        return (round_up(rows, width * lanes) + busiest) * misfit
 
-    width = min(widths, key=effort)
-    panel = width * lanes
+    panel = min(widths, key=effort) * lanes
     panels = -(-size // panel)
     chunks = -(-rows // (panels * panel))
-    return Batching(True, panel, panels, min(shards, chunks), chunks, min(rows, panels * panel))
+    # Where that takes no more panels, chunks are of one length, so that threads end together.
+    evenly = chunks * panels == -(-rows // panel)
+    length = -(-rows // chunks) if evenly else panels * panel
+    return Batching(True, panel, panels, min(shards, chunks), chunks, length)
 
 
 def _is_coupled(order: list[nodes.Node]) -> bool:

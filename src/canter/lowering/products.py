@@ -135,7 +135,7 @@ def _(node: nodes.WeightGradient, b: Builder) -> None:
     stage, a = b.stage(node), _Axes(node.of)
     stage.aim(node.shape, (a.group, a.output, a.channel, *a.taps), a.w)
     summed, term = b.loops(a.places), _product(b, (change, a.y), (x, a.x))
-    if turned and b.panel.size == 1 and b.batching.rows < b.sample.size - 1:
+    if turned and not b.panel.limit and not halves.pays(b, node.shape):
         row = Axis("row", b.batching.rows, Context.ROWS)  # spares the rows that fill the panel
         summed, term = (row,), at(term, {b.sample: Index.of(row)})
     total = stage.loop(summed, term)

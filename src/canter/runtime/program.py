@@ -78,7 +78,7 @@ class Frame:
                 Job.TABLE: address_of(self.table),
                 Job.TABLE_STRIDE: self.table.strides[0],
                 Job.PANEL: batching.panel,
-                Job.CHUNK: batching.chunk,
+                Job.CHUNK: batching.rows,
                 Job.SHARDS: batching.shards,
                 Job.TEAMS: teams,
                 Job.TEAM_BYTES: self._memory[Space.TEAM].shape[1],
