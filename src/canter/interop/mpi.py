@@ -7,9 +7,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,34 @@ def company(comm: Any) -> Company:
     return Ranks(comm) if comm.size > 1 else ALONE
 
 
+class _Channels(NamedTuple):
+    """Separate, so that neither the user's messages nor sums are mistaken for talk."""
+
+    talk: Any
+    neighbours: Any
+    sums: Sums
+
+
+def _channels(comm: Any) -> _Channels:
+    """They are slow to open, so they stay with `comm` until that is freed."""
+    channels: _Channels | None = comm.Get_attr(_channels_key())
+    if channels is None:
+        neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        channels = _Channels(comm.Dup(), neighbours, Sums(comm, neighbours.size == comm.size))
+        comm.Set_attr(_channels_key(), channels)
+    return channels
+
+
+@cache
+def _channels_key() -> Any:
+    def close(comm: Any, key: int, channels: _Channels) -> None:
+        channels.sums.close()
+        channels.neighbours.Free()
+        channels.talk.Free()
+
+    return MPI.Comm.Create_keyval(delete_fn=close)
+
+
 class Ranks(Company):
     """Each exchange has room for an error, so a rank that fails can answer whichever comes next."""
 
@@ -53,14 +81,7 @@ class Ranks(Company):
         _end_job_on_uncaught_error()
         with ExitStack() as exits:
             exits.enter_context(_deferring_signals(self._signals))
-            # Separate channels, so that neither the user's messages nor sums are mistaken for talk.
-            self._talk = self._given.Dup()
-            exits.callback(self._talk.Free)
-            neighbours = self._talk.Split_type(MPI.COMM_TYPE_SHARED)
-            exits.callback(neighbours.Free)
-            self._sums = exits.enter_context(
-                closing(Sums(self._given, neighbours.size == self.size))
-            )
+            self._talk, neighbours, self._sums = _channels(self._given)
             exits.callback(cores.set_threads, cores.cap)
             cores.set_threads(min(cores.cap, _share_of_cores(neighbours)))
             self._exits = exits.pop_all()

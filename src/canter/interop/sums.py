@@ -1,67 +1,52 @@
 """Adding up an array over MPI ranks, in place, with the same bits for all of them."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
 from canter.extras import require
-from canter.memory import CACHE_LINE, Array, round_up
+from canter.memory import Array
 
 MPI = require("mpi4py.MPI", "mpi")
 
-_LEAST_SHARED_BYTES = 1 << 14
+_MOST_NEIGHBOURS = 4
+"""Each reads what all the others have written, so for more ranks MPI's own sum moves less."""
 _PIECE_BYTES = 1 << 18
 """Arrays pass through shared memory in pieces, which stay in the cache and need little of it."""
 
 
 class Sums:
-    """On one host, large arrays meet in shared memory, which takes fewer copies than MPI's sum."""
+    """A few ranks on one host meet in shared memory, which takes fewer copies than MPI's sum."""
 
     def __init__(self, comm: Any, one_host: bool) -> None:
-        self._comm, self._one_host = comm.Dup(), one_host
-        self._window: Any = None
-        self._memory = np.empty((0, 0, 0), np.uint8)
+        self._comm, self._window = comm.Dup(), None
+        if one_host and comm.size <= _MOST_NEIGHBOURS:
+            shape = 2, comm.size, _PIECE_BYTES
+            size = math.prod(shape)
+            self._window = MPI.Win.Allocate_shared(0 if comm.rank else size, comm=self._comm)
+            memory = np.frombuffer(self._window.Shared_query(0)[0], np.uint8, size)
+            # Two sets of cells take turns, so a rank that is ahead spoils none that is being read.
+            self._cells = itertools.cycle(memory.reshape(shape))
+        self._rank = comm.rank
 
     def close(self) -> None:
         if self._window is not None:
             self._window.Free()
         self._comm.Free()
 
+    @np.errstate(all="ignore")
     def add(self, array: Array) -> None:
-        if not self._one_host or array.nbytes < _LEAST_SHARED_BYTES:
+        if self._window is None:
             self._comm.Allreduce(MPI.IN_PLACE, array)
             return
-        if self._window is None:
-            self._share_memory()
-        cells = self._memory.view(array.dtype)
-        piece = len(cells) * cells.shape[2]
-        with np.errstate(all="ignore"):
-            for start in range(0, len(array), piece):
-                self._add_piece(array[start : start + piece], cells)
-
-    def _share_memory(self) -> None:
-        comm, size = self._comm, self._comm.size
-        shape = size, size, round_up(_PIECE_BYTES // size, CACHE_LINE)
-        self._window = MPI.Win.Allocate_shared(0 if comm.rank else math.prod(shape), comm=comm)
-        memory = np.frombuffer(self._window.Shared_query(0)[0], np.uint8, math.prod(shape))
-        self._memory = memory.reshape(shape)
-
-    def _add_piece(self, piece: Array, cells: Array) -> None:
-        """Rank r adds up part r. `cells[a, r]` carries a's share of it, and `cells[r, r]` the sum.
-
-        Cells never move, so a rank that is ahead writes to none that another is still reading.
-        """
-        rank, size = self._comm.rank, len(cells)
-        length = -(-len(piece) // size)
-        others = {r: piece[r * length : (r + 1) * length] for r in range(size)}
-        own = others.pop(rank)
-        for other, part in others.items():
-            cells[rank, other, : len(part)] = part
-        self._window.Fence()
-        for other in others:
-            own += cells[other, rank, : len(own)]
-        cells[rank, rank, : len(own)] = own
-        self._window.Fence()
-        for other, part in others.items():
-            part[:] = cells[other, other, : len(part)]
+        length = _PIECE_BYTES // array.itemsize
+        for start in range(0, len(array), length):
+            piece = array[start : start + length]
+            cells = next(self._cells)[:, : piece.nbytes].view(array.dtype)
+            cells[self._rank] = piece
+            self._window.Fence()
+            np.add(cells[0], cells[1], piece)
+            for rank in range(2, len(cells)):
+                piece += cells[rank]
