@@ -1,5 +1,7 @@
 """The built-in layers: their settings, weights, shapes and errors."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -169,6 +171,34 @@ def test_weights_that_a_layer_lacks_cannot_be_assigned():
         ct.Dense(1, 1, set_b=None).bias = [1]
     with pytest.raises(AttributeError, match="no weight to assign yet"):
         ct.Dense(None, 1).weight = [[1]]
+
+
+@pytest.mark.parametrize(
+    "make", [*REPRS.values(), ct.Network, ct.prelu, lambda: ct.elu, lambda: ct.softmax]
+)
+@pytest.mark.parametrize("value", [ct.relu, 0.5, ct.Parameter((1,))], ids=repr)
+def test_a_misspelt_attribute_is_refused(make, value):
+    for layer in (make(), pickle.loads(pickle.dumps(make()))):
+        with pytest.raises(AttributeError, match=r"no activaton to assign, only .*trainable"):
+            layer.activaton = value
+        assert not hasattr(layer, "activaton")
+
+
+def test_a_subclass_of_a_built_in_layer_takes_new_attributes():
+    class Noted(ct.Dense):
+        pass
+
+    layer = Noted(1, 1)
+    layer.note = "mine"
+    assert layer.note == "mine"
+
+
+def test_an_initializer_can_be_assigned_only_while_it_has_an_effect():
+    layer = ct.Dense(None, 1)
+    layer.set_w = np.ones
+    assert layer([1, 2]) == 3
+    with pytest.raises(ValueError, match="too late for set_w"):
+        layer.set_w = "He"
 
 
 def test_a_write_in_place_that_could_not_take_effect_raises():

@@ -139,6 +139,8 @@ class Layer:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and (self._constructed or self._built) and self.is_builtin():
+            self._check_known(name)
         if isinstance(value, Parameter):
             self._declare_parameter(name, value)
         elif name in self._parameters:
@@ -150,6 +152,15 @@ class Layer:
         else:
             vars(self)[name] = value
             self._changed()
+
+    def _check_known(self, name: str) -> None:
+        """A finished built-in layer would never read a new attribute. A user's layer might."""
+        known = [*self.fields(), *self._parameters, "trainable"]
+        if name not in (*known, *vars(self)):
+            waiting = " yet" if name in ("weight", "bias") and not self._built else ""
+            raise AttributeError(
+                f"{self!r} has no {name} to assign{waiting}, only {', '.join(known)}."
+            )
 
     def _declare_parameter(self, name: str, parameter: Parameter) -> None:
         if name in self.__dataclass_fields__ or hasattr(type(self), name):
@@ -165,6 +176,8 @@ class Layer:
         is_field = name in self.__dataclass_fields__
         if name in ("weight", "bias") and not (is_field or isinstance(value, Layer | None)):
             raise AttributeError(f"{self!r} has no {name} to assign{' yet' * (not self._built)}.")
+        if self._built and name in initializers_of(self):
+            raise ValueError(f"It is too late for {name}. Assign the weights of {self!r} instead.")
         shapes = self._declared_shapes() if is_field else None
         with self._all_or_nothing():
             vars(self)[name] = value
@@ -198,7 +211,7 @@ class Layer:
         if not self._built or self._unknown_sizes():
             return None
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _parameters={}, _derived={}, _constructed=False)
+        vars(twin).update(vars(self), _parameters={}, _derived={}, _constructed=False, _built=False)
         twin.build()
         return {name: parameter.shape for name, parameter in twin._parameters.items()}
 
