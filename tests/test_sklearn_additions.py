@@ -284,3 +284,13 @@ def test_assigned_weights_take_effect(unit):
     else:
         with pytest.raises(ValueError, match="read-only"):
             model.coefs_[-1][...] = 0
+
+
+def test_a_kept_list_of_weights_changes_only_the_item_that_is_assigned():
+    model = regressor().partial_fit(X * 100, NUMBERS)
+    kept = model.coefs_
+    first = model.partial_fit(X * 100, NUMBERS).coefs_[0]
+    kept[1] = np.ones((8, 1))
+    kept[1][0] = 5
+    assert_array_equal(model.coefs_[0], first)
+    assert model.coefs_[1].sum() == 12

@@ -143,6 +143,21 @@ def test_partial_fit_equals_that_of_scikit_learn_across_a_pickle(task):
     assert_alike(ours, theirs)
 
 
+def test_assigned_weights_leave_the_old_arrays_and_the_solvers_state_alone():
+    ours, theirs, y = twins("number")
+    for model in (ours, theirs):
+        model.partial_fit(X, y)
+    before = compiler.compilations
+    kept = ours.coefs_, ours.intercepts_[1]
+    ours.coefs_ = [np.zeros_like(array) for array in ours.coefs_]
+    ours.intercepts_[1] = [7]
+    assert_array_equal(ours.network_.parameters()["1.bias"], [7])
+    ours.coefs_, ours.intercepts_[1] = kept
+    ours.partial_fit(X, y)
+    assert compiler.compilations == before
+    assert_alike(ours, theirs.partial_fit(X, y))
+
+
 def test_a_fit_equals_as_many_partial_fits():
     whole, y = small("number", dropout=0.2)
     pieces = clone(whole)

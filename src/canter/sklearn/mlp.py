@@ -18,7 +18,7 @@ from canter.network import Network
 from canter.sklearn import lbfgs
 from canter.sklearn.base import Classifier, Estimator, Lesson, Regressor
 from canter.sklearn.heads import is_builtin
-from canter.sklearn.perceptron import Architecture, Perceptron
+from canter.sklearn.perceptron import Architecture, Arrays, Perceptron
 from canter.sklearn.rows import Rows, outputs
 from canter.sklearn.scaling import Scaling, column_scaling, count_scaling
 from canter.sklearn.stochastic import Monitor, new_optimizer
@@ -74,7 +74,7 @@ class MLP(Estimator):
     @property
     def coefs_(self) -> list[Array]:
         """Each layer's matrix, of shape (inputs, outputs), in the user's units."""
-        return self._fitted().arrays(0)
+        return Arrays(self._fitted(), 0)
 
     @coefs_.setter
     def coefs_(self, arrays: list[Array]) -> None:
@@ -83,7 +83,7 @@ class MLP(Estimator):
     @property
     def intercepts_(self) -> list[Array]:
         """Each layer's bias, in the user's units."""
-        return self._fitted().arrays(1)
+        return Arrays(self._fitted(), 1)
 
     @intercepts_.setter
     def intercepts_(self, arrays: list[Array]) -> None:

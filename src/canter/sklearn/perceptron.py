@@ -1,7 +1,7 @@
 """The network of an MLP estimator, between the scaling of its inputs and that of its targets."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -14,6 +14,7 @@ from canter.layers.dense import Dense
 from canter.layers.shapes import Dropout
 from canter.memory import Array
 from canter.network import Network
+from canter.parameter import Parameter
 from canter.sklearn.heads import Head
 from canter.sklearn.rows import outputs
 from canter.sklearn.scaling import Scaling
@@ -132,7 +133,20 @@ class Perceptron:
             weight, bias = weight / factor, (bias - offset) / factor
         if before:
             weight, bias = weight * before.scale[:, None], bias + before.shift @ weight
-        layer.weight, layer.bias = weight.T, bias
+        self._replace(layer, "weight", weight.T)
+        self._replace(layer, "bias", bias)
+
+    def _replace(self, layer: Dense, name: str, values: Array) -> None:
+        """In new memory: the user may have kept the old array, to put it back later."""
+        old = layer.state()[name]
+        if np.array_equal(old.array, values):
+            return
+        setattr(layer, name, new := Parameter(old.shape, values))
+        for network in (self.core, self.network):
+            network.programs()  # gives it the network's type
+            if (optimizer := network.optimizer) and old in optimizer.memory:
+                optimizer.settle()
+                optimizer.memory[new] = optimizer.memory.pop(old)
 
     def _output_map(self, targets: Scaling) -> tuple[Any, Array]:
         """The targets' scaling, moved in front of the last activation."""
@@ -140,12 +154,9 @@ class Perceptron:
             return 1.0, np.log(targets.scale)
         return targets.scale, targets.shift
 
-    def arrays(self, kind: int) -> "Arrays":
+    def arrays(self, kind: int) -> list[Array]:
         """All coefficients (`kind` 0) or all intercepts (1)."""
-        places = range(len(self.dense))
-        return Arrays(
-            (self.read(place)[kind] for place in places), lambda new: self.assign(kind, new)
-        )
+        return [self.read(place)[kind] for place in range(len(self.dense))]
 
     def assign(self, kind: int, arrays: Iterable[Any]) -> None:
         pairs = [list(self.read(place)) for place in range(len(self.dense))]
@@ -162,15 +173,15 @@ class Perceptron:
 class Arrays(list[Array]):
     """A list that passes assignments to its items on to the network."""
 
-    def __init__(self, arrays: Iterable[Array], assign: Callable[[list[Array]], None]) -> None:
-        super().__init__(arrays)
-        self._assign = assign
+    def __init__(self, perceptron: Perceptron, kind: int) -> None:
+        super().__init__(perceptron.arrays(kind))
+        self._perceptron, self._kind = perceptron, kind
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        changed = list(self)
+        changed = self._perceptron.arrays(self._kind)  # this list may predate more training
         changed[index] = value
-        self._assign(changed)
-        super().__setitem__(index, value)
+        self._perceptron.assign(self._kind, changed)
+        super().__setitem__(slice(None), self._perceptron.arrays(self._kind))
 
     def __reduce__(self) -> Any:
         return list, (list(self),)
