@@ -207,6 +207,10 @@ def test_errors_number_the_column_where_it_has_no_name(table):
         ({"warm_start": True}, {"y": LABELS == "ant"}, "same classes"),
         ({}, {"y": [None, *LABELS[1:]]}, "lack a label"),
         ({}, {"y": np.ma.masked_equal(X.argmax(1), 0)}, "masked"),
+        ({}, {"y": (X > 0) + 1}, "must hold 0 and 1"),
+        ({"early_stopping": True}, {"sample_weight": np.eye(96)[0]}, "too small"),
+        ({}, {"X_val": X[:1], "y_val": LABELS[:1]}, "too small"),
+        ({}, {"X_val": X * np.nan, "y_val": LABELS}, "about the validation rows"),
         ({}, {"X_val": X}, "both X_val and y_val"),
         ({}, {"X_val": X[:, :2], "y_val": LABELS}, "2 features"),
         ({}, {"X": X[:, :2], "y": NUMBERS}, "Unknown label type"),
@@ -220,6 +224,44 @@ def test_a_refused_fit_leaves_the_model_as_it_was(settings, arguments, complaint
         model.set_params(**settings).fit(**{"X": X, "y": LABELS} | arguments)
     assert_array_equal(model.set_params(**parameters).predict_proba(X), before)
     assert (model.n_features_in_, model.classes_.tolist()) == (3, ["ant", "bee", "cow"])
+
+
+@pytest.mark.parametrize("make", [classifier, regressor])
+@pytest.mark.parametrize(
+    "y",
+    [
+        ["ant", np.nan, "bee"],
+        pd.Series(["ant", None, "bee"], dtype="string"),
+        pd.Series(["ant", None, "bee"], dtype="category"),
+        pd.Series([1.5, pd.NA, 2.5], dtype=object),
+        pd.Series(np.array([1, "NaT", 2], "m8[s]")),
+        np.array([["2020", "2020"], ["2021", "NaT"], ["2022", "2022"]], "M8[s]"),
+        pl.Series(["ant", None, "bee"]),
+    ],
+)
+def test_a_missing_target_is_named_by_its_row(make, y):
+    with pytest.raises(ValueError, match=r"y holds .* in row 1\. Drop"):
+        make().fit(X[:3], y)
+
+
+def test_later_multilabel_targets_are_checked_as_the_first_are():
+    model = classifier().partial_fit(X, X > 0, classes=[0, 1, 2])
+    with pytest.raises(ValueError, match=r"0\.1 in row 0"):
+        model.partial_fit(X[:1], [[1, 0.1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("fitted", "later", "method", "absent"),
+    [
+        ("hinge", "log_loss", "decision_function", "predict_proba"),
+        ("log_loss", "hinge", "predict_proba", "decision_function"),
+    ],
+)
+def test_the_methods_follow_the_loss_that_was_fitted(fitted, later, method, absent):
+    model = classifier(loss=fitted, max_iter=2).fit(X, LABELS)
+    before = getattr(model, method)(X)
+    assert_array_equal(getattr(model.set_params(loss=later), method)(X), before)
+    assert not hasattr(model, absent)
 
 
 def test_a_row_that_overflows_float32_gets_an_error_and_no_class():
@@ -251,6 +293,16 @@ def test_divergence_raises_and_a_smaller_rate_then_trains():
         each.set_params(learning_rate_init=0.01, max_iter=50).fit(X, NUMBERS)
     assert model.loss_curve_ == untroubled.loss_curve_
     assert model.loss_ < model.loss_curve_[4]
+
+
+@pytest.mark.parametrize("schedule", ["constant", "adaptive"])
+def test_partial_fit_takes_the_smaller_rate_that_its_error_asks_for(schedule):
+    model = regressor(solver="sgd", momentum=0, learning_rate=schedule).partial_fit(X, NUMBERS)
+    with pytest.raises(ct.DivergenceError, match="smaller rate"):
+        model.partial_fit(X * 1e30, NUMBERS)
+    before = model.predict(X)
+    model.set_params(learning_rate_init=1e-70).partial_fit(X * 1e30, NUMBERS)
+    assert_allclose(model.predict(X), before, atol=1e-6)
 
 
 def test_ctrl_c_is_raised_and_keeps_what_was_learned(monkeypatch):

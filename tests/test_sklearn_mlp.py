@@ -124,6 +124,15 @@ def test_each_parameter_has_its_meaning_in_a_warm_start_too(settings):
         assert_alike(ours.fit(X, y), theirs.fit(X, y))
 
 
+def test_a_warm_start_that_never_beats_the_old_score_keeps_what_it_learned():
+    ours, theirs, y = twins("number", warm_start=True, early_stopping=True, learning_rate_init=0.05)
+    noise = np.random.default_rng(1).normal(size=len(y))
+    for model in (ours, theirs):
+        best = model.fit(X, y).best_validation_score_
+        assert model.fit(X, noise).best_validation_score_ == best
+    assert_alike(ours, theirs)
+
+
 def test_several_targets_train_as_in_scikit_learn():
     ours, theirs, _ = twins("number", solver="sgd", alpha=0)
     assert_alike(ours.fit(X, SIGNAL), theirs.fit(X, SIGNAL))

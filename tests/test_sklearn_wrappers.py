@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -115,6 +116,15 @@ def test_warm_starts_and_partial_fits_go_on_across_a_pickle():
     pieces = pickle.loads(pickle.dumps(pieces.partial_fit(X, LABELS, classes=LABELS)))
     pieces.fit(X, LABELS).partial_fit(X, LABELS)
     assert_array_equal(pieces.predict_proba(X), whole.fit(X, LABELS).predict_proba(X))
+
+
+def test_the_columns_of_a_trained_network_cannot_be_mixed_up():
+    table, trained = pd.DataFrame(X, columns=list("abc")), network(1)
+    trained.fit(table, NUMBERS, loss=ct.mse, epochs=1)
+    model = NetworkRegressor(trained, epochs=0)
+    assert_allclose(model.fit(table, NUMBERS).predict(table), trained(table)[:, 0], atol=1e-6)
+    with pytest.raises(ValueError, match="same order"):
+        model.fit(table[["b", "a", "c"]], NUMBERS)
 
 
 def test_random_state_decides_the_weights_of_a_network_without_a_seed():

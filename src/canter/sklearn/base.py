@@ -59,7 +59,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError("Validation needs both X_val and y_val.")
         with self._lesson(partial=False) as lesson:
             rows = self._rows(X, y, sample_weight, lesson)
-            held = None if X_val is None else self._rows(X_val, y_val, sample_weight_val, None)
+            try:
+                held = None if X_val is None else self._rows(X_val, y_val, sample_weight_val, None)
+            except ValueError as error:
+                error.add_note("This is about the validation rows: X_val, y_val or their weights.")
+                raise
             self._train(rows, held, lesson)
         return self
 
@@ -157,6 +161,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
 
 def _gives_margins(estimator: Estimator) -> bool:
+    if estimator.__sklearn_is_fitted__():  # `loss` may have been set anew since
+        return reads_margins(estimator._head.loss)
     try:
         return reads_margins(estimator.loss)
     except (TypeError, ValueError):  # `fit` reports a bad loss; looking for a method must not
@@ -217,8 +223,6 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return chosen[:, 0] * np.int64(len(labels.classes) - 1)
 
     def _encode(self, rows: Rows, lesson: Lesson | None) -> Rows:
-        if rows.y.dtype == object and None in rows.y:
-            raise ValueError("y holds None. Drop the rows that lack a label.")
         if lesson:
             self._meet_classes(rows.y, lesson)
         codes = self._labels.encode(rows.y)

@@ -20,7 +20,7 @@ class Labels:
     @classmethod
     def of(cls, y: Array, declared: Any = None) -> "Labels":
         kind = type_of_target(y, input_name="y", raise_unknown=True)
-        if kind == "multilabel-indicator" and y.max() <= 1:
+        if kind == "multilabel-indicator":
             return cls(np.arange(y.shape[1]), multilabel=True)
         if kind not in ("binary", "multiclass"):
             raise ValueError(
@@ -34,6 +34,11 @@ class Labels:
             wanted = f"{len(self.classes)} columns" if self.multilabel else "one label a row"
             raise ValueError(f"y has shape {y.shape}, but the first fit had {wanted}.")
         if self.multilabel:
+            for row, column in np.argwhere((y != 0) & (y != 1) & (y != -1))[:1]:
+                raise ValueError(
+                    f"y holds {y[row, column]} in row {row}, but with a column for each label "
+                    "it must hold 0 and 1."
+                )
             return (y > 0).astype(np.int64)
         seen, codes = np.unique(y, return_inverse=True)
         places = {label: place for place, label in enumerate(self.classes.tolist())}

@@ -21,7 +21,7 @@ from canter.sklearn.heads import is_builtin
 from canter.sklearn.perceptron import Architecture, Arrays, Perceptron
 from canter.sklearn.rows import Rows, outputs
 from canter.sklearn.scaling import Scaling, column_scaling, count_scaling
-from canter.sklearn.stochastic import Monitor, new_optimizer
+from canter.sklearn.stochastic import Monitor, optimizer_for
 from canter.training.divergence import DivergenceError
 
 _AUTO_BATCH = 200
@@ -116,6 +116,8 @@ class MLP(Estimator):
             return
         if self.early_stopping and held is None:
             rows, held = self._split(rows, random)
+        elif held is not None:
+            held.check_enough_to_validate("Give X_val more rows.")
         network, rows = self._problem(rows)
         if lesson.fresh:
             network.reseed(int(random.randint(np.iinfo(np.int32).max)))
@@ -162,7 +164,7 @@ class MLP(Estimator):
         return perceptron.network, replace(rows, y=self._head.targets(rows.y))
 
     def _run_epochs(self, network: Network, rows: Rows, held: Rows | None, lesson: Lesson) -> None:
-        optimizer = (lesson.partial and network.optimizer) or new_optimizer(self)
+        optimizer = optimizer_for(self, network.optimizer if lesson.partial else None)
         score = None if held is None else partial(self._score, held)
         monitor = Monitor(self, optimizer, len(rows), score)
         try:

@@ -60,12 +60,18 @@ class Rows:
         kept, held = train_test_split(
             np.arange(len(self)), test_size=share, stratify=strata, random_state=random
         )
-        if len(held) < 2:
+        training, validation = self[kept], self[held]
+        validation.check_enough_to_validate("Raise validation_fraction, or pass X_val and y_val.")
+        return training, validation
+
+    def check_enough_to_validate(self, remedy: str) -> None:
+        """One row has no R², so no epoch would count as the best."""
+        count = len(self) if self.weights is None else np.count_nonzero(self.weights)
+        if count < 2:
             raise ValueError(
-                f"The validation set is too small: it has {len(held)} of {len(self)} rows. "
-                "Raise validation_fraction, or pass X_val and y_val."
+                "The validation set is too small: it needs 2 rows with a weight above 0, "
+                f"but has {count}. {remedy}"
             )
-        return self[kept], self[held]
 
     def batch(self, network: Network) -> tuple[Array, ...]:
         """`(x, y)` or `(x, y, weights)`, in the network's layout."""

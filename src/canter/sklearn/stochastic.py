@@ -28,12 +28,21 @@ class SklearnAdam(Adam):
         return weight - rate * (mean / (np.sqrt(square) + self.eps)), mean, square
 
 
-def new_optimizer(model: "MLP") -> Optimizer:
+def optimizer_for(model: "MLP", earlier: Optimizer | None) -> Optimizer:
+    """A new one, or the `earlier` one of `partial_fit` with the rate that the model has now."""
+    if earlier:
+        rate, lowered = model.learning_rate_init, _schedule(model) != "constant"
+        earlier.lr = min(earlier.lr, rate) if lowered else rate
+        return earlier
     if model.solver == "adam":
         return SklearnAdam(model.learning_rate_init, (model.beta_1, model.beta_2), model.epsilon)
     return Momentum(
         model.learning_rate_init, model.momentum, nesterov=bool(model.nesterovs_momentum)
     )
+
+
+def _schedule(model: "MLP") -> str:
+    return model.learning_rate if model.solver == "sgd" else "constant"
 
 
 class Monitor:
@@ -43,7 +52,7 @@ class Monitor:
         self, model: "MLP", optimizer: Any, rows: int, score: Callable[[], float] | None
     ) -> None:
         self.model, self.optimizer, self.rows, self.score = model, optimizer, rows, score
-        self.schedule = model.learning_rate if model.solver == "sgd" else "constant"
+        self.schedule = _schedule(model)
         self.converged = False
         self._best: dict[str, Array] = {}
         self._open_records()
@@ -59,8 +68,6 @@ class Monitor:
         if not self.score and known.get("best_loss_") is None:
             model.validation_scores_ = model.best_validation_score_ = None
             model.best_loss_, model._stale_epochs = np.inf, 0
-        if self.score:
-            self._keep_best()
 
     def __call__(self, network: Network, history: History) -> bool:
         model = self.model

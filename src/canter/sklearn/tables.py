@@ -1,5 +1,6 @@
 """The user's tables: scikit-learn's checks, with errors that name the column at fault."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +18,7 @@ def validated(
     estimator: Any, X: Any, y: Any = "no_validation", *, reset: bool, **options: Any
 ) -> Any:
     """What scikit-learn's `validate_data` gives, with sparse matrices stored by rows."""
-    if np.ma.isMaskedArray(y) and np.ma.is_masked(y):
-        raise ValueError("y has masked values. Drop those rows.")
+    _check_targets(y)
     X, names = _without_hidden_gaps(X), column_names(X)
     try:
         checked = validate_data(estimator, X, y, reset=reset, accept_sparse="csr", **options)
@@ -29,11 +29,32 @@ def validated(
         raise ValueError(complaint) from error
     if reset:
         estimator._columns = names
-    _check_order(names, estimator._columns)
+    check_order(names, estimator._columns)
     return checked
 
 
-def _check_order(names: list[str] | None, first: list[str] | None) -> None:
+def _check_targets(y: Any) -> None:
+    """scikit-learn would read NaT as a number and NaN among text as a class, and trips over NA."""
+    if np.ma.isMaskedArray(y) and np.ma.is_masked(y):
+        raise ValueError("y has masked values. Drop those rows.")
+    cells = np.asarray(y, object if isinstance(y, list | tuple) else None)
+    if cells.ndim and cells.dtype.kind in "OMm":
+        gaps = (
+            np.vectorize(_is_missing, [bool])(cells) if cells.dtype == object else np.isnat(cells)
+        )
+        for row, *_ in np.argwhere(gaps)[:1]:
+            raise ValueError(
+                f"y holds {cells[row]} in row {row}. Drop the rows that lack a label or a target."
+            )
+
+
+def _is_missing(cell: Any) -> bool:
+    if isinstance(cell, float):
+        return math.isnan(cell)
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
+def check_order(names: list[str] | None, first: list[str] | None) -> None:
     """scikit-learn overlooks names that are numbers, and frames that are newer than itself."""
     if names and first and names != first and sorted(names) == sorted(first):
         raise ValueError(f"X has the columns {names}, but needs the same order as in fit: {first}.")
@@ -95,7 +116,7 @@ def _fault(cell: Any) -> tuple[str, str] | None:
     if hasattr(cell, "isoformat"):
         return f"a date ({cell})", "Turn it into a number"
     try:
-        value = np.nan if cell is None or type(cell).__name__ == "NAType" else float(cell)
+        value = np.nan if _is_missing(cell) else float(cell)
     except ValueError:
         return f"text ({str(cell)!r})", "Encode it"
     except TypeError:
