@@ -78,6 +78,29 @@ def test_native_modules_are_used(name, expected):
     assert kinds(solved(name)[0].to_torch()) == expected.split()
 
 
+class Amplified(ct.Network):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("layout", ["BCHW", "WHCB"])
+def test_a_subclass_of_network_keeps_its_own_forward(layout):
+    net, x = Amplified(ct.Dense(2, 2, set_w=np.ones), layout=layout), np.ones((2, 2), np.float32)
+    assert as_function(net.to_torch())(x).tolist() == net(x).tolist() == [[4, 4], [4, 4]]
+
+
+class Means(ct.Layer):
+    def forward(self, x):
+        return x.mean((1, 2))
+
+
+def test_a_shortcut_may_change_the_number_of_axes():
+    joined = ct.Residual(Means(), shortcut=ct.GlobalMeanPool())
+    net = ct.Network(ct.Conv((1, 1), 1, 2), joined, ct.BatchNorm(2))
+    x = np.ones((3, 1, 4, 4), np.float32)
+    assert_close(as_function(net.to_torch())(x), net(x))
+
+
 def test_weights_are_copies():
     net = ct.Network(ct.Dense(2, 1, set_w=[[1, 2]]))
     module = net.to_torch()
@@ -266,6 +289,8 @@ def changed(module, change):
 REFUSED = [
     (nn.LSTM(2, 2), "LSTM.*no such layer"),
     (nn.Dropout2d(), "Dropout2d.*no such layer"),
+    (nn.LogSoftmax(1), "LogSoftmax.*train with cross_entropy"),
+    (nn.ModuleDict({"inner": nn.ReLU()}), "ModuleDict.*put them in nn.Sequential"),
     (nn.Conv3d(1, 1, 1), "Conv3d.*no such layer"),
     (Doubled(2, 2), "Doubled.*overrides forward"),
     (Skipping(nn.ReLU()), "Skipping.*overrides forward"),
@@ -308,6 +333,11 @@ def test_what_canter_cannot_express_is_refused_by_name(module, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
         ct.from_torch(nn.Sequential(nn.Identity(), module))
     assert " at 1" in str(refusal.value)
+
+
+def test_a_batch_that_is_merged_before_the_end_is_refused_in_pytorchs_words():
+    with pytest.raises(ValueError, match=r"Cannot import Flatten\(start_dim=0\)"):
+        ct.from_torch(nn.Sequential(nn.Linear(2, 1), nn.Flatten(0), nn.Sigmoid()))
 
 
 def test_what_is_no_module_is_refused():

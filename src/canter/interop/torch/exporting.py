@@ -32,7 +32,8 @@ def to_torch(network: Network) -> nn.Sequential:
     # New modules draw weights, which must not disturb the caller's random numbers.
     with network.lock, torch.random.fork_rng(devices=[]):
         _check_complete(network)
-        steps = _Export(network).in_turn(network, rank, not network.trainable)
+        layers = network if type(network).forward is Network.forward else [network]
+        steps = _Export(network).in_turn(layers, rank, not network.trainable)
     if network.layout != "BCHW":
         steps.insert(0, modules.FromLayout(network.layout))
         steps += [] if merged else [modules.ToLayout(network.layout)]

@@ -55,7 +55,13 @@ def from_torch(module: nn.Module, **options: Any) -> Network:
     options.setdefault("dtype", np.float64 if double else np.float32)
     network = Network(*_Import(layout == "WHCB").in_turn(steps, None), layout=layout, **options)
     if len(network):
-        merges_batch(network)
+        try:
+            merges_batch(network)
+        except ValueError:
+            raise ValueError(
+                "Cannot import Flatten(start_dim=0) unless it is the last module of the outer "
+                "Sequential. Use nn.Flatten(), which keeps the batch axis."
+            ) from None
     return network
 
 
@@ -94,7 +100,7 @@ def _kind(module: nn.Module) -> type[nn.Module]:
     ancestors = type(module).__mro__
     kind = next((ancestor for ancestor in ancestors if ancestor in _KINDS), None)
     if kind is None:
-        raise UnsupportedError("canter has no such layer")
+        raise UnsupportedError(f"canter has no such layer. {_advice(module)}")
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise UnsupportedError("it has no weights yet")
     if module._forward_hooks or module._forward_pre_hooks or hasattr(module, "parametrizations"):
@@ -104,6 +110,14 @@ def _kind(module: nn.Module) -> type[nn.Module]:
             if callable(getattr(kind, name, None)):
                 raise UnsupportedError(f"it overrides {name} of {kind.__name__}")
     return kind
+
+
+def _advice(module: nn.Module) -> str:
+    if isinstance(module, nn.LogSoftmax):
+        return "At the end, leave it out and train with cross_entropy, which takes logits"
+    if module._modules:
+        return "Its forward cannot be read: if that runs modules in turn, put them in nn.Sequential"
+    return "docs/export.md lists those that it has"
 
 
 class _Import:

@@ -54,5 +54,8 @@ def after(layer: Layer, rank: Rank) -> Rank:
             inner = rank
             for child in layer.layers:
                 inner = after(child, inner)
-            return rank if isinstance(layer, Residual) and not inner else inner
+            if not isinstance(layer, Residual):
+                return inner
+            straight = rank if layer.shortcut is None else after(layer.shortcut, rank)
+            return max(inner, straight) if inner and straight else inner or straight
     return rank if isinstance(layer, (*_KEEPING, Columns)) else None
