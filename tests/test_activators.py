@@ -228,6 +228,14 @@ def test_rrelu_in_a_network_uses_the_same_slope_forward_and_backward():
     assert 0.0099 < squared_slopes.min() < 0.012 < 0.085 < squared_slopes.max() < 0.0901
 
 
+def test_assigning_prelus_alpha_sets_its_slope():
+    prelu = ct.prelu(0.25)
+    net = ct.Network(prelu)
+    assert net([[-1.0]]) == -0.25
+    prelu.alpha = 0.5
+    assert prelu(-1.0) == net([[-1.0]]) == -0.5
+
+
 def test_prelu_learns_its_slope_and_keeps_it_in_a_file(tmp_path):
     net, x = ct.Network(ct.prelu()), X.reshape(-1, 1)
     y = np.where(x > 0, x, 0.6 * x)

@@ -178,6 +178,15 @@ def test_sample_weights_act_as_repeated_rows_at_any_scale(scale):
     np.testing.assert_allclose(descend(X, Y, sample_weight=counts * scale), repeated, atol=1e-12)
 
 
+def test_a_row_without_weight_may_have_an_infinite_loss():
+    def trained(last):
+        net = ct.Network(ct.Dense(1, 1), seed=0)
+        history = net.fit([1, 2, 3], [1, 2, last], sample_weight=[1, 1, 0], loss="mse", epochs=3)
+        return history["loss"], net([[1.0]]).item()
+
+    assert trained(1e30) == trained(3.0)
+
+
 def test_class_weights_are_sample_weights():
     own = np.arange(100) % 3 + 1
     for given, expected in [

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from canter.compiled.data import Data
-from canter.formula.expr import Expr, leaf, steady_parts, substitute, walk
+from canter.formula.expr import Expr, leaf, steady_parts, substitute_all, walk
 from canter.functions.loss import Loss
 from canter.graph import nodes, ops
 from canter.graph.backward import backward
@@ -82,7 +82,10 @@ def summed_loss(loss: Loss, output: Tensor, data: Data, scale: float = 1) -> Ten
     """The weighted sum of the rows' losses."""
     assert data.y is not None
     elements = loss.elements(output, loss.target(data.y.shape[1:], output.shape))
-    return ops.batch_sum(elements * (row_weights(data) * (scale / elements.size)), None)
+    weights = row_weights(data)
+    if data.weights is not None:  # a row without weight may have any loss, even an infinite one
+        elements = np.where(weights > 0, elements, 0)
+    return ops.batch_sum(elements * (weights * (scale / elements.size)), None)
 
 
 def _sum_of_squares(tensors: Iterable[Any]) -> Any:
@@ -138,6 +141,6 @@ def add_updates(
         known |= {leaf(("state", name)): state.tensor() for name, state in memory.arrays.items()}
         known |= {part: settings.column(part, clock) for part in uniform}
         replacements = {old: new.expr for old, new in known.items()}
-        for target, result in zip(targets, rule.results):
-            value = Tensor(substitute(result, replacements), parameter.shape, False)
+        for target, result in zip(targets, substitute_all(rule.results, replacements)):
+            value = Tensor(result, parameter.shape, False)
             active().assignments[target.stored()] = value.node()

@@ -66,10 +66,9 @@ ZERO, ONE = constant(0), constant(1)
 
 def apply(op: str, *args: Expr) -> Expr:
     """`op(*args)`, simplified."""
-    primitive = PRIMITIVES.get(op)
-    if primitive and all(arg.op == "constant" for arg in args):
+    if args[0].op == "constant" and op in PRIMITIVES and all(a.op == "constant" for a in args):
         with np.errstate(all="ignore"):
-            return constant(primitive.evaluate(*(np.float64(arg.value) for arg in args)))
+            return constant(PRIMITIVES[op].evaluate(*(np.float64(arg.value) for arg in args)))
     return _simplify(op, args) or _intern(op, args)
 
 
@@ -118,13 +117,20 @@ def _simplify_product(op: str, a: Expr, b: Expr) -> Expr | None:
 def walk(*roots: Expr) -> list[Expr]:
     """Each expression under `roots` once, arguments first."""
     seen: dict[Expr, None] = {}
-    pending = list(reversed(roots))
+    path: list[Expr] = []
+    pending = [iter(roots)]
     while pending:
-        missing = [arg for arg in reversed(pending[-1].args) if arg not in seen]
-        if missing:
-            pending += missing
+        for expr in pending[-1]:
+            if expr not in seen:
+                if expr.args:
+                    path.append(expr)
+                    pending.append(iter(expr.args))
+                    break
+                seen[expr] = None
         else:
-            seen[pending.pop()] = None
+            pending.pop()
+            if path:
+                seen[path.pop()] = None
     return list(seen)
 
 
@@ -133,21 +139,28 @@ def leaves(*roots: Expr) -> list[Any]:
     return [expr.value for expr in walk(*roots) if expr.op == "leaf"]
 
 
-def rewrite(root: Expr, rule: Callable[[Expr, tuple[Expr, ...]], Expr | None]) -> Expr:
+def rewrite(
+    roots: Sequence[Expr], rule: Callable[[Expr, tuple[Expr, ...]], Expr | None]
+) -> list[Expr]:
     """Rebuild from the leaves up. `rule(old, new arguments)` gives a replacement, or None."""
     done: dict[Expr, Expr] = {}
-    for expr in walk(root):
-        args = tuple(done[arg] for arg in expr.args)
+    rebuilt = done.__getitem__
+    for expr in walk(*roots):
+        args = expr.args and tuple(map(rebuilt, expr.args))
         done[expr] = rule(expr, args) or (expr if args == expr.args else apply(expr.op, *args))
-    return done[root]
+    return list(map(rebuilt, roots))
+
+
+def substitute_all(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    return rewrite(roots, lambda expr, _: replacements.get(expr))
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    return rewrite(root, lambda expr, _: replacements.get(expr))
+    return substitute_all([root], replacements)[0]
 
 
 def replace_leaves(root: Expr, replacement: Callable[[Any], Expr | None]) -> Expr:
-    return rewrite(root, lambda expr, _: replacement(expr.value) if expr.op == "leaf" else None)
+    return rewrite([root], lambda e, _: replacement(e.value) if e.op == "leaf" else None)[0]
 
 
 def steady_parts(roots: Sequence[Expr], is_steady: Callable[[Any], bool]) -> list[Expr]:

@@ -114,6 +114,11 @@ class PReLU(_Leaky):
     def build(self) -> None:
         self.weight: Any = Parameter((1,), self.alpha)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "alpha" and self._constructed:
+            self.weight = [self.alpha]
+
     def _slope_for(self, x: Any, training: bool) -> float | Array:
         # Until it is trained or assigned, the slope keeps all the digits that it was given with.
         weight: Array = self.weight.reshape(())
