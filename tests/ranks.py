@@ -89,6 +89,18 @@ def add_arrays(folder):
                 everywhere_the_same(array.tobytes())
 
 
+def free_communicators(folder):
+    """MPICH has room for about 2,000, so those that `fit` opens must go with the user's."""
+    for _ in range(3):
+        channels = mpi._channels(comm := COMM.Dup())
+        for _ in range(2):
+            (net := plain()).fit(X, Y, comm=comm, **OPTIONS)
+            everywhere_the_same(bits(net))
+        assert mpi._channels(comm) is channels
+        comm.Free()
+        assert channels.talk == channels.neighbours == MPI.COMM_NULL
+
+
 def large_batches_on_threads(folder):
     """Batches pass in chunks, with every access checked, and a rank runs out of rows early."""
     patch, random = pytest.MonkeyPatch(), np.random.default_rng(0)

@@ -52,7 +52,7 @@ def finished(job):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_train_as_one_process_does_on_the_joined_batches(run, ranks):
-    assert finished(run(ranks, "equal_one_process", "add_arrays")) == ranks
+    assert finished(run(ranks, "equal_one_process", "add_arrays", "free_communicators")) == ranks
 
 
 def test_ranks_may_differ_in_their_threads(run):

@@ -1,6 +1,7 @@
 """Compilations and memory stay bounded, and large arrays and deep networks work."""
 
 import gc
+import threading
 import tracemalloc
 import weakref
 
@@ -66,6 +67,16 @@ def test_a_dropped_network_frees_its_programs_and_weights(programs):
     gc.collect()
     assert len(watched) == 7
     assert not [item() for item in watched if item() is not None]
+
+
+def test_compiling_needs_no_second_thread(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    before = compiler.compilations
+    assert ct.Network(ct.Dense(173, 1, set_w=np.ones))(np.ones((1, 173))) == 173
+    assert compiler.compilations > before
 
 
 def test_machine_code_lives_as_long_as_the_cache_or_a_network_needs_it(monkeypatch):

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from canter import checks
 from canter.arrays import AxisOrder, check_order
+from canter.caches import remembered
 from canter.compiled.data import Data
-from canter.compiled.programs import Programs, remembered
+from canter.compiled.programs import Programs
 from canter.functions.activator import Activation
 from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active

@@ -11,7 +11,7 @@ from canter.codegen.instructions import add_pair_products, pack_pair
 from canter.codegen.kernel import Kernel
 from canter.codegen.values import INT32, DType, Value
 from canter.formula.elementary import PRECISIONS, expand
-from canter.formula.expr import Expr, apply, walk
+from canter.formula.expr import Expr, walk
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -75,7 +75,7 @@ class VectorFormulas:
 
     def __init__(self, roots: Sequence[Expr], dtype: DType) -> None:
         self.dtype = dtype
-        self.roots = expand(apply("together", *roots), 8 * dtype.itemsize).args if roots else ()
+        self.roots = expand(tuple(roots), 8 * dtype.itemsize)
         self.steps = walk(*self.roots)
 
     def emit(

@@ -3,8 +3,10 @@
 import itertools
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -45,28 +47,62 @@ class Module:
     def __str__(self) -> str:
         return str(self._module)
 
-    def _parsed(self) -> Any:
-        # No IR pass runs: kernels come vectorized and unrolled, and gain nothing from them.
-        parsed = llvm.parse_assembly(str(self))
-        parsed.data_layout = str(_machine(self.target).target_data)
-        parsed.verify()  # an error here would abort the process later
-        return parsed
-
     def assembly(self) -> str:
         with LOCK:
-            return str(_machine(self.target).emit_assembly(self._parsed()))
+            return str(_machine(self.target).emit_assembly(_parsed(str(self), self.target)))
 
-    def load(self) -> dict[str, Function]:
-        names = [function.name for function in self._module.functions if function.blocks]
-        with LOCK:
-            builder = llvm.JITLibraryBuilder()
-            builder.add_object_img(_machine(self.target).emit_object(self._parsed()))
-            for name in names:
-                builder.export_symbol(name)
-            number = next(_library_numbers)
-            engine = _engine(number // _LIBRARIES_PER_ENGINE)
-            library = builder.add_current_process().link(engine, f"canter{number}")
-        return {name: Function(library[name], library) for name in names}
+    @property
+    def names(self) -> list[str]:
+        return [function.name for function in self._module.functions if function.blocks]
+
+
+def load(modules: Iterable[Module]) -> dict[str, Function]:
+    """One library of all the modules, whose kernels' names must differ.
+
+    LLVM translates each on a second thread, while `modules` generates the next.
+    """
+    builder, names = llvm.JITLibraryBuilder(), list[str]()
+
+    def translate(parsed: Any, machine: Any) -> None:
+        builder.add_object_img(machine.emit_object(parsed))
+
+    with LOCK:
+        with ExitStack() as running:
+            for module in modules:
+                names += module.names
+                text = str(module)
+                running.close()
+                work = partial(translate, _parsed(text, module.target), _machine(module.target))
+                running.enter_context(_meanwhile(work))
+        for name in names:
+            builder.export_symbol(name)
+        number = next(_library_numbers)
+        engine = _engine(number // _LIBRARIES_PER_ENGINE)
+        library = builder.add_current_process().link(engine, f"canter{number}")
+    return {name: Function(library[name], library) for name in names}
+
+
+@contextmanager
+def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
+    thread = threading.Thread(target=work)
+    try:
+        thread.start()
+    except RuntimeError:  # Python starts no threads while it is shutting down
+        work()
+        yield
+        return
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def _parsed(text: str, target: Target) -> Any:
+    # No IR pass runs: kernels come vectorized and unrolled, and gain nothing from them.
+    parsed = llvm.parse_assembly(text)
+    parsed.data_layout = str(_machine(target).target_data)
+    parsed.verify()  # an error here would abort the process later
+    return parsed
 
 
 @cache

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from canter.arrays import as_array
+from canter.caches import remembered
 from canter.compiled.data import Data, DataError
 from canter.compiled.passes import Pass, forward_size
-from canter.compiled.programs import remembered
 from canter.functions.activator import float_type
 from canter.functions.loss import REDUCTIONS, Loss
 from canter.graph import nodes

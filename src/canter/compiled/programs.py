@@ -1,11 +1,12 @@
 """All the programs of one network, compiled when first needed and dropped when a layer changes."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from canter.caches import remembered
 from canter.compiled.data import Data
 from canter.compiled.graphs import (
     FINITE,
@@ -26,18 +27,6 @@ from canter.layers.base import Layer
 from canter.memory import Array, Shape, allocate
 from canter.optimizers.base import Optimizer
 from canter.parameter import Parameter
-
-T = TypeVar("T")
-
-
-def remembered(cache: dict[Any, T], key: Hashable, make: Callable[[], T], most: int = 32) -> T:
-    """`cache[key]`, made if need be. The oldest entries give way."""
-    found = cache.get(key)
-    if found is None:
-        found = cache[key] = make()
-        for old in list(cache)[:-most]:
-            cache.pop(old, None)
-    return found
 
 
 class Programs:

@@ -155,11 +155,11 @@ PRECISIONS = {
 
 
 @lru_cache(maxsize=512)
-def expand(root: Expr, bits: int) -> Expr:
-    """`root` with every elementary function spelled out for floats of `bits` bits."""
+def expand(roots: tuple[Expr, ...], bits: int) -> tuple[Expr, ...]:
+    """`roots` with every elementary function spelled out for floats of `bits` bits."""
 
     def spell_out(expr: Expr, args: tuple[Expr, ...]) -> Expr | None:
         expansion = getattr(PRECISIONS[bits], expr.op, None)
         return expression(expansion(*map(Formula, args))) if expansion else None
 
-    return rewrite(root, spell_out)
+    return tuple(rewrite(roots, spell_out))

@@ -76,17 +76,19 @@ class Tensor(Formula):
     def formula(self) -> Expr:
         """The expression, reading whatever part of it the graph holds already."""
         known = active().known
+        if not self.expr.args:
+            return self.expr
 
         def reuse(expr: Expr, args: tuple[Expr, ...]) -> Expr | None:
             node = args and (known.get(expr) or known.get(apply(expr.op, *args)))
             return leaf(node) if node else None
 
-        return as_number(rewrite(self.expr, reuse))
+        return as_number(*rewrite([self.expr], reuse))
 
     def node(self) -> Node:
         formula = self.formula()
         inputs = tuple(leaves(formula))
-        natural = Tensor.result(formula, inputs)
+        natural = formula.value if formula.op == "leaf" else Tensor.result(formula, inputs)
         exact = (natural.shape, natural.batched) == (self.shape, self.batched)
         if exact and formula.op == "leaf":
             return formula.value  # type: ignore[no-any-return]

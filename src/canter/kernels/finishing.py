@@ -10,7 +10,7 @@ from typing import Any
 from canter.codegen.formulas import VectorFormulas
 from canter.codegen.values import Value
 from canter.codegen.views import View
-from canter.formula.expr import Expr, apply, leaf, steady_parts, substitute
+from canter.formula.expr import Expr, leaf, steady_parts, substitute_all
 from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
 from canter.kernels.tiling import JOINING_AHEAD, operation_count
@@ -26,7 +26,7 @@ class Finishing:
     def __init__(self, site: Site, parked: Access) -> None:
         self.site, self.nest, self.tiling, self.k = site, site.nest, site.tiling, site.call.k
         self.parked = parked
-        roots = _substitute([value for _, value in self.nest.stores], {TOTAL: leaf(parked)})
+        roots = substitute_all([value for _, value in self.nest.stores], {TOTAL: leaf(parked)})
         written = {access.operand for access, _ in self.nest.stores}
         self.in_place = any(getattr(value, "operand", None) in written for value in indexed(*roots))
         self.values = VectorFormulas(self._hoist(roots), self.nest.dtype)
@@ -49,7 +49,7 @@ class Finishing:
             for part, value in self.hoisted.items():
                 self.shelved[part] = self.k.stack(value.width, value.dtype)
                 self.shelved[part].store(value)
-        return _substitute(roots, {part: leaf(part) for part in parts})
+        return substitute_all(roots, {part: leaf(part) for part in parts})
 
     def _following(self, cursor: Cursor) -> Cursor:
         indices = [value.index for value in self.nest.finishing]
@@ -134,7 +134,3 @@ class Finishing:
         if value in self.shelved:
             return self.shelved[value].load(reader.width)
         return self.hoisted[value] if isinstance(value, Expr) else reader.read(value, cursor)
-
-
-def _substitute(roots: list[Expr], replacements: dict[Expr, Expr]) -> list[Expr]:
-    return list(substitute(apply("together", *roots), replacements).args)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from canter.codegen.values import DType
-from canter.formula.expr import Expr, apply, constant, leaf, leaves, replace_leaves
+from canter.formula.expr import Expr, constant, leaf, leaves, replace_leaves, rewrite
 from canter.kernels.protocol import Context
 
 
@@ -164,12 +164,10 @@ class Nest:
     def with_leaves(self, change: Any) -> "Nest":
         """This nest with `change` applied to each indexed leaf and to each target."""
 
-        def changed(value: Any) -> Expr | None:
-            return leaf(change(value)) if isinstance(value, Indexed) else None
+        def changed(expr: Expr, _: Any) -> Expr | None:
+            return leaf(change(expr.value)) if isinstance(expr.value, Indexed) else None
 
-        # As one expression, so that what the stores share is rebuilt once.
-        whole = apply("together", self.update, *(value for _, value in self.stores))
-        update, *values = replace_leaves(whole, changed).args
+        update, *values = rewrite([self.update, *(value for _, value in self.stores)], changed)
         targets = (change(access) for access, _ in self.stores)
         return replace(self, stores=tuple(zip(targets, values)), update=update)
 

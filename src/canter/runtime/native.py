@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from canter.codegen import target
-from canter.codegen.jit import Module
+from canter.codegen.jit import Module, load
 from canter.kernels.pool import Host, Seat, emit_runtime
 from canter.memory import address_of, allocate
 from canter.runtime import cores
@@ -59,7 +59,7 @@ class Runtime:
         self.seats = allocate((cores.MOST, Seat.SIZE), np.int64)
         module = Module(next(iter(target.runnable().values())))
         emit_runtime(module, host(address_of(self.seats)))
-        self._functions = module.load()
+        self._functions = load([module])
         self._method = _MethodDef(b"enter", self._functions["enter"].address, _METH_FASTCALL, 0)
         make = _python("PyCFunction_NewEx", ctypes.py_object, _WORD, _WORD, _WORD)
         self.enter: Callable[..., int] = make(ctypes.addressof(self._method), 0, 0)

@@ -1,8 +1,8 @@
 """A graph's compiled form. Networks of the same structure share it, whatever their weights."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
+from canter.caches import remembered
 from canter.codegen import target as targets
 from canter.codegen.jit import LOCK
 from canter.graph.structure import structure
@@ -16,7 +16,7 @@ from canter.runtime.compiler import Signature, compile_all
 from canter.runtime.pace import Pace
 
 _CAPACITY = 32
-_plans: OrderedDict[Hashable, "Plan"] = OrderedDict()
+_plans: dict[Hashable, "Plan"] = {}
 
 
 def signature(task: Task) -> Signature:
@@ -45,8 +45,6 @@ def plan_for(graph: Graph, forms: Mapping[int, Form], rows: int) -> Plan:
     target = targets.current()
     key = (structure(graph), *forms.items(), rows, target)
     with LOCK:
-        plan = _plans.pop(key, None) or Plan(lower_graph(graph, forms, rows, target), target)
-        _plans[key] = plan
-        if len(_plans) > _CAPACITY:
-            _plans.popitem(last=False)
-    return plan
+        return remembered(
+            _plans, key, lambda: Plan(lower_graph(graph, forms, rows, target), target), _CAPACITY
+        )

@@ -12,8 +12,8 @@ from canter.arrays import (
     from_batch_first,
     to_batch_first,
 )
+from canter.caches import remembered
 from canter.compiled.data import Data
-from canter.compiled.programs import remembered
 from canter.layers.containers import Chain
 from canter.memory import Array, Shape
 

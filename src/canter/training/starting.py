@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from canter.caches import remembered
 from canter.compiled.data import Data
 from canter.compiled.graphs import traced
 from canter.compiled.passes import Pass, forward_size
-from canter.compiled.programs import remembered
 from canter.functions.activator import Activation
 from canter.graph.trace import Graph
 from canter.layers.base import Layer

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from canter.caches import remembered
 from canter.compiled.data import Data, blame
 from canter.compiled.graphs import Objective
 from canter.compiled.passes import batch_size
-from canter.compiled.programs import remembered
 from canter.compiled.trainer import Trainer
 from canter.functions.loss import Loss
 from canter.memory import Array

@@ -56,7 +56,7 @@ def _in_operators(formula: Expr, bits: int) -> Expr:
         expansion: Callable[..., Any] = getattr(spelling, expr.op)
         return expression(expansion(*map(Formula, args)))
 
-    return rewrite(formula, spell_out)
+    return rewrite([formula], spell_out)[0]
 
 
 def write_formula(w: Writer, formula: Expr, leaves: Mapping[Any, Value]) -> Value:
