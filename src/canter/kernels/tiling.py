@@ -24,7 +24,7 @@ _LANE_SUM = 1.75
 """Cycles to fold two vectors of totals into one."""
 _LINE_CYCLES = 2
 _WAYS = 8
-_TILE_START = 24
+_TILE_START = 2
 _ROW_START = 3
 """Cycles lost for each row of a tile, in each large array that is read or written at its end."""
 _MAP_BLOCK = 64
@@ -227,11 +227,11 @@ class _TileModel:
         fetching = _LINE_CYCLES * self._missed_lines(tile) / self.depth if caches else 0
         step = max(totals * self.operations / 2, loads / 2, fetching, _LATENCY)
         # Loads are never quite free, and each turn of the loop has a cost of its own.
-        step += 0.06 * loads + 0.15 * fetching + 0.3
+        step += 0.08 * loads + 0.13 * fetching + 0.05
         rows = totals / tile.get(self.vector, 1)
         halvings = range(1, _width(self.lane, self.lanes).bit_length() if self.across else 0)
         adding_up = sum([-(-tile.get(self.vector, 1) >> n) for n in halvings])
-        ending = totals / 2 + rows * (adding_up * _LANE_SUM + _ROW_START * self.streams)
+        ending = totals * 1.5 + rows * (adding_up * _LANE_SUM + _ROW_START * self.streams)
         turns = math.prod([self._turns(axis, tile.get(axis, 1)) for axis in self.moving])
         return turns * (self.depth * step + ending + _TILE_START)
 
