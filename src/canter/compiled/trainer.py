@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.compiled.data import Data
 from canter.compiled.graphs import Objective, Settings, add_updates, loss_and_gradients, traced
-from canter.formula.expr import evaluate
+from canter.formula.expr import evaluate_all
 from canter.functions.loss import last_activation
 from canter.graph.trace import Graph, Trace
 from canter.kernels.protocol import Job
@@ -97,11 +97,14 @@ class Trainer:
                 "The learning rate must be finite and not negative, "
                 f"but {optimizer.lr} gave {np.min(lr)}."
             )
-        table = np.empty((count, 1 + len(self.settings.columns)))
-        for (formula, clock), setting in self.settings.columns.items():
+        columns = self.settings.columns
+        table = np.empty((count, 1 + len(columns)))
+        for clock in dict.fromkeys(clock for _, clock in columns):
             if clock:
                 values["steps"] = steps + (1 - optimizer.memory[clock].missed)
-            table[:, 1 + setting.column] = evaluate(formula, values)
+            formulas = [formula for formula, its_clock in columns if its_clock is clock]
+            for formula, value in zip(formulas, evaluate_all(formulas, values)):
+                table[:, 1 + columns[formula, clock].column] = value
         return table
 
     def _line(self, optimizer: Optimizer, objective: Objective, count: int) -> int:

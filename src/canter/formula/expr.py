@@ -178,14 +178,18 @@ def steady_parts(roots: Sequence[Expr], is_steady: Callable[[Any], bool]) -> lis
 
 
 def evaluate(root: Expr, arguments: Mapping[Any, Any]) -> Any:
-    """The value in NumPy arithmetic: for settings, which change once a step at most."""
+    return evaluate_all([root], arguments)[0]
+
+
+def evaluate_all(roots: Sequence[Expr], arguments: Mapping[Any, Any]) -> list[Any]:
+    """The values in NumPy arithmetic: for settings, which change once a step at most."""
     values: dict[Expr, Any] = {}
     with np.errstate(all="ignore"):
-        for expr in walk(root):
+        for expr in walk(*roots):
             if expr.args:
                 values[expr] = PRIMITIVES[expr.op].evaluate(*(values[arg] for arg in expr.args))
             else:
                 values[expr] = np.float64(
                     arguments[expr.value] if expr.op == "leaf" else expr.value
                 )
-    return values[root]
+    return [values[root] for root in roots]

@@ -154,13 +154,13 @@ class Totals:
         if self.nest.joins_parts and self.tiling.steps(self.tiling.vector) > JOINING_AHEAD:
             return [index + (offset + JOINING_AHEAD * self.tiling.lanes) for offset in offsets]
         jump, span = index.stride(inner) * self._step(inner), max(offsets)
-        far = index.footprint * self.nest.dtype.itemsize > self.k.target.second_cache // 2
-        if not far or inner.size <= _TURNS_AHEAD:
+        size, target = index.footprint * self.nest.dtype.itemsize, self.k.target
+        if size < target.first_cache // 2 or inner.size <= _TURNS_AHEAD:
             return []
-        if span <= 4 * line < jump:
+        if span <= 4 * line < jump and size > target.second_cache // 2:
             return [index + (jump * _TURNS_AHEAD + n) for n in {*range(0, span, line), span}]
         rows = len(set(offsets))
-        if jump == 1 and span == (rows - 1) * inner.size:  # the next tile's rows follow these
+        if jump == 1 and span == (rows - 1) * inner.size:  # weights, whose next rows follow these
             spread = index.given({inner: along(inner) * rows}) + rows * inner.size
             return [spread + offset for offset in range(0, rows, line)]
         return []
