@@ -23,7 +23,6 @@ from drawing import Case, Chance
 
 import canter as ct
 from canter.codegen import target
-from canter.memory import address_of
 from canter.runtime import cores
 from canter.runtime.native import runtime
 
@@ -91,7 +90,7 @@ class Trial:
     def batches(self, epoch):
         case, order = self.case, np.arange(self.case.rows)
         if self.fits and case.shuffled and case.rows > case.batch:
-            runtime().shuffle(address_of(order), case.rows, 1, case.seed, epoch)
+            order = runtime().shuffled(case.rows, case.seed, epoch)
         return np.split(order, range(case.batch, case.rows, case.batch))
 
     def noise(self, step, rows):

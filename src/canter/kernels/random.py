@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from canter.codegen.kernel import Kernel
 from canter.codegen.values import INT32, INT64, UINT32, UINT64, DType, Integer, Value
 
+SHUFFLE_SLACK = 32
+"""The words past its end that a shuffle may touch."""
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -35,12 +37,20 @@ class Stream:
 
 
 def shuffle(k: Kernel) -> None:
-    """(order, rows, epochs, seed, first epoch): a Fisher-Yates permutation for each epoch."""
+    """(order, rows, epochs, seed, first epoch): a Fisher-Yates permutation for each epoch.
+
+    All draws are made first, so that far rows can be fetched early. `order` needs `SHUFFLE_SLACK`.
+    """
     address, rows, epochs, seed, first = k.arguments
+    lanes = k.target.lanes(INT64)
     with k.loop(0, epochs) as epoch:
         order, key = k.view(address).at(epoch * rows), scramble(seed, first + epoch, 0)
+        with k.loop(0, rows, lanes) as start:
+            row = k.integers(range(lanes), INT64) + start
+            order.at(start).store(_scale(scramble(key.splat(lanes), row), (row + 1).to(UINT64)))
         with k.loop(0, rows) as row:
-            other = _scale(scramble(key, row), (row + 1).to(UINT64)).to(INT64)
+            other = order[row]
+            order.at(order[row + SHUFFLE_SLACK]).prefetch(writing=True)
             order[row] = order[other]
             order[other] = row
     k.finish()

@@ -14,6 +14,7 @@ from canter.codegen.views import View
 from canter.formula.expr import Expr
 from canter.kernels.protocol import Call, Context, Job
 from canter.kernels.tiling import operation_count
+from canter.memory import CACHE_LINE
 
 _BYTE = np.dtype(np.uint8)
 _PREFETCH_BYTES = 4096
@@ -89,10 +90,12 @@ class Gather:
         with k.loop(*call.share(context[Context.PANELS] * self.panel)) as row:
             real = row.at_most(last)
             source, later = data.at(numbers[real] * stride), data.at(upcoming[real] * stride)
+            if self.contiguous and self.size > 1:  # a row seldom ends with a cache line
+                later.at(self.size * self.dtype.itemsize - 1).prefetch()
             for start, width in pieces(k, self.size, lanes):
                 offset = start * self.dtype.itemsize if self.contiguous else offsets[start]
-                if self.size > 1:
-                    later.at(offset).prefetch()
+                for line in range(0, width * self.dtype.itemsize, CACHE_LINE):
+                    later.at(offset + line).prefetch()
                 value = _decode(source.at(offset), self.dtype, width)
                 if scaling:
                     shift, scale = (view.at(start).load(width) for view in scaling)

@@ -13,7 +13,8 @@ import numpy as np
 from canter.codegen import target
 from canter.codegen.jit import Module, load
 from canter.kernels.pool import Host, Seat, emit_runtime
-from canter.memory import address_of, allocate
+from canter.kernels.random import SHUFFLE_SLACK
+from canter.memory import Array, address_of, allocate
 from canter.runtime import cores
 
 _WORD = ctypes.c_int64
@@ -63,7 +64,7 @@ class Runtime:
         self._method = _MethodDef(b"enter", self._functions["enter"].address, _METH_FASTCALL, 0)
         make = _python("PyCFunction_NewEx", ctypes.py_object, _WORD, _WORD, _WORD)
         self.enter: Callable[..., int] = make(ctypes.addressof(self._method), 0, 0)
-        self.shuffle = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 5)(self._functions["shuffle"].address)
+        self._shuffle = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 5)(self._functions["shuffle"].address)
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -74,6 +75,12 @@ class Runtime:
         self.seats[:] = 0
         self.seats[0, Seat.THREADS] = self.threads = 1
         self._lock = threading.Lock()
+
+    def shuffled(self, rows: int, seed: int, first_epoch: int, epochs: int = 1) -> Array:
+        """The order of the rows in each of these epochs, one after another."""
+        order = np.empty(epochs * rows + SHUFFLE_SLACK, np.int64)
+        self._shuffle(address_of(order), rows, epochs, seed, first_epoch)
+        return order[:-SHUFFLE_SLACK]
 
     def grow(self, threads: int) -> None:
         """Start helpers until the pool has `threads` threads, or the system refuses."""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.model_selection import train_test_split
 
-from canter.memory import Array, address_of
+from canter.memory import Array
 from canter.network import Network
 from canter.runtime.native import runtime
 
@@ -101,6 +101,6 @@ class Batches:
         count, standing = len(self.rows), self.network.standing
         order = np.arange(count, dtype=np.int64)
         if self.shuffle and count > self.size:
-            runtime().shuffle(address_of(order), count, 1, standing.seed, standing.epoch)
+            order = runtime().shuffled(count, standing.seed, standing.epoch)
         for start in range(0, count, self.size):
             yield self.rows[order[start : start + self.size]].batch(self.network)

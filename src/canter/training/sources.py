@@ -216,9 +216,8 @@ class Arrays(Source):
         subset = self.data.subset
         if subset is not None and not self._shuffled:
             return np.tile(subset, epochs)
-        order = np.empty(epochs * self._own, np.int64)
         seed = self.standing.seed ^ self.call.company.rank << 32
-        runtime().shuffle(address_of(order), self._own, epochs, seed, first)
+        order = runtime().shuffled(self._own, seed, first, epochs)
         return order if subset is None else subset[order]
 
     def _count(self, losses: Array) -> None:
