@@ -187,6 +187,17 @@ def test_a_row_without_weight_may_have_an_infinite_loss():
     assert trained(1e30) == trained(3.0)
 
 
+@pytest.mark.parametrize("changes", [False, True])
+def test_data_in_columns_trains_as_data_in_rows_does(changes):
+    def trained(order):
+        x = np.array(np.random.default_rng(0).random((700, 3)), order=order)
+        callbacks = [lambda net, history: np.negative(x, out=x)] * changes
+        net = ct.Network(ct.Dense(3, 1), seed=0)
+        return net.fit(x, x.sum(1), loss="mse", epochs=3, callbacks=callbacks)["loss"]
+
+    assert trained("F") == trained("C")
+
+
 def test_class_weights_are_sample_weights():
     own = np.arange(100) % 3 + 1
     for given, expected in [

@@ -1,5 +1,6 @@
 """Users' data as arrays that kernels can read, with no copy wherever that is possible."""
 
+import mmap
 import reprlib
 from typing import Any, Literal, get_args
 
@@ -8,6 +9,10 @@ import numpy as np
 from canter.memory import Array
 
 AxisOrder = Literal["BCHW", "BHWC", "WHCB"]
+
+_MOST_COPIED_BYTES = 256 << 20
+_COPIED_ROWS = 256
+"""At a time, so that the lines which are being read stay in the cache."""
 
 
 def as_array(data: Any, name: str = "x") -> Array:
@@ -61,6 +66,27 @@ def _from_objects(array: Array, name: str, columns: list[str] | None) -> Array:
 def _is_real(kind: type) -> bool:
     others = (np.flexible, np.complexfloating, np.datetime64, np.timedelta64, np.ndarray)
     return hasattr(kind, "__float__") and not issubclass(kind, others)
+
+
+def with_whole_rows(array: Array) -> Array:
+    """`array`, or a copy if it lies column by column, as a frame does, and is of modest size.
+
+    Shuffled rows of such an array cost a trip to memory for each value.
+    """
+    inner = (abs(stride) for stride, size in zip(array.strides[1:], array.shape[1:]) if size > 1)
+    scattered = 0 < abs(array.strides[0]) < max(inner, default=0)
+    if not scattered or array.nbytes > _MOST_COPIED_BYTES or _is_mapped(array):
+        return array
+    copy = np.empty(array.shape, array.dtype)
+    for start in range(0, len(array), _COPIED_ROWS):
+        copy[start : start + _COPIED_ROWS] = array[start : start + _COPIED_ROWS]
+    return copy
+
+
+def _is_mapped(owner: Any) -> bool:
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, mmap.mmap)
 
 
 def describe_cell(place: Any, columns: list[str] | None = None) -> str:

@@ -1,18 +1,21 @@
 """Checked rows on their way to a network. Sparse ones are made dense a few at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.model_selection import train_test_split
 
+from canter.arrays import with_whole_rows
 from canter.memory import Array
 from canter.network import Network
 from canter.runtime.native import runtime
 
 _BLOCK_ELEMENTS = 1 << 21
+_BLOCK_ROWS = 2000
+"""With these, an ordinary table's block stays in the cache."""
 
 
 def dense(X: Any) -> Any:
@@ -21,7 +24,7 @@ def dense(X: Any) -> Any:
 
 def blocks(X: Any) -> list[slice]:
     """Ranges of rows, each small enough to copy."""
-    size = max(_BLOCK_ELEMENTS // X.shape[1], 1)
+    size = min(max(_BLOCK_ELEMENTS // X.shape[1], 1), _BLOCK_ROWS)
     return [slice(start, start + size) for start in range(0, X.shape[0], size)]
 
 
@@ -84,7 +87,8 @@ class Rows:
         """For `Network.fit`, to train on these rows in batches of `size`."""
         if sparse.issparse(self.X):
             return {"x": Batches(self, network, size or len(self), shuffle)}
-        arrays = dict(zip(["x", "y", "sample_weight"], self.batch(network)))
+        rows = replace(self, X=with_whole_rows(self.X)) if shuffle else self
+        arrays = dict(zip(["x", "y", "sample_weight"], rows.batch(network)))
         return arrays | {"batch_size": size, "shuffle": shuffle}
 
 

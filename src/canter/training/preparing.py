@@ -1,11 +1,12 @@
 """From the arguments of `fit` to what it trains on and what it validates on."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
+from canter.arrays import with_whole_rows
 from canter.compiled.data import Data
 from canter.training import edge, splitting
 from canter.training.options import Call
@@ -73,6 +74,9 @@ def _arrays(call: Call, x: Any, y: Any) -> tuple[Source, Data | None]:
     edge.remember_columns(network, x)
     standing.columns = company.from_first(lambda: standing.columns)
     data = edge.pairs(network, x, y, options.sample_weight)[0]
+    shuffled = options.shuffle and (options.batch_size or len(data)) < len(data)
+    if shuffled and not options.callbacks:  # a callback may change x in place
+        data = replace(data, x=with_whole_rows(data.x))
     if isinstance(options.validation, Real):
         data, held = splitting.split(data, options.validation, objective.loss, standing.seed)
     if options.class_weight is not None:
