@@ -21,16 +21,20 @@ _PREFETCH_BYTES = 4096
 ROWS_AHEAD = 64
 
 
-def pieces(k: Kernel, size: int, lanes: int) -> Iterator[tuple[Integer, int]]:
+def pieces(
+    k: Kernel, size: int, lanes: int, shared: Call | None = None
+) -> Iterator[tuple[Integer, int]]:
     """The start and width of vectors that cover `size` elements. The last may overlap.
 
-    Many are covered by a loop, which is open while the caller handles its one piece.
+    Many are covered by a loop, which is open while the caller handles its one piece. The
+    threads of a `shared` call each get some.
     """
     width = min(lanes, 1 << size.bit_length() - 1)
     if size <= 2 * width:
         yield from ((start, width) for start in sorted({0, size - width}))
     else:
-        with k.loop(0, size, width) as start:
+        first, stop = (n * width for n in shared.share(-(-size // width))) if shared else (0, size)
+        with k.loop(first, stop, width) as start:
             yield start.at_most(size - width) if size % width else start, width
 
 
@@ -71,6 +75,8 @@ class Gather:
     contiguous: bool
     valid: tuple[float, float] | None
     whole: bool
+    by_columns: bool
+    """Threads share out the columns, and not the rows."""
 
     def cycles(self, target: Target) -> float:
         return self.capacity * (4 + self.size * (0.25 if self.contiguous else 2))
@@ -87,12 +93,13 @@ class Gather:
         upcoming = numbers.at((call.job[Job.ROWS] - 1 - first - last).at_most(ahead))
         data = data.at(offsets[0]) if self.contiguous else data
         lanes = k.target.lanes(target.dtype) if self.contiguous else 1
-        with k.loop(*call.share(context[Context.PANELS] * self.panel)) as row:
+        rows = context[Context.PANELS] * self.panel
+        with k.loop(*(0, rows) if self.by_columns else call.share(rows)) as row:
             real = row.at_most(last)
             source, later = data.at(numbers[real] * stride), data.at(upcoming[real] * stride)
             if self.contiguous and self.size > 1:  # a row seldom ends with a cache line
                 later.at(self.size * self.dtype.itemsize - 1).prefetch()
-            for start, width in pieces(k, self.size, lanes):
+            for start, width in pieces(k, self.size, lanes, call if self.by_columns else None):
                 offset = start * self.dtype.itemsize if self.contiguous else offsets[start]
                 for line in range(0, width * self.dtype.itemsize, CACHE_LINE):
                     later.at(offset + line).prefetch()

@@ -19,6 +19,8 @@ class Transpose:
     panel: int
     panels: int
     to_panels: bool
+    by_columns: bool
+    """Threads share out the features, and not the rows."""
 
     def cycles(self, target: Target) -> float:
         return 3 * self.stride * self.panel * self.panels / (target.vector_bytes / 4)
@@ -26,11 +28,14 @@ class Transpose:
     def emit(self, call: Call) -> None:
         k, (rows, panels) = call.k, call.operands
         lanes = k.target.lanes(rows.dtype)
-        across, down = -(-self.size // lanes), self.panel // lanes
+        across = -(-self.size // lanes)
         features = min(lanes, self.size)
-        with k.loop(*call.share(call.context[Context.PANELS] * down * across)) as square:
-            first = (square % across * lanes).at_most(self.size - features)
-            row = square // across * lanes
+        down = call.context[Context.PANELS] * (self.panel // lanes)
+        start, stop = call.share(across) if self.by_columns else (0, across)
+        count = stop - start
+        with k.loop(*(0, down * count) if self.by_columns else call.share(down * count)) as square:
+            first = ((square % count + start) * lanes).at_most(self.size - features)
+            row = square // count * lanes
             by_row = rows.at(row * self.stride + first)
             panel, sample = row // self.panel, row % self.panel
             by_feature = panels.at((panel * self.size + first) * self.panel + sample)

@@ -14,6 +14,7 @@ _OVERHEAD = 0.025
 """The share of the time that may go into what each chunk costs whatever its rows."""
 _SPLIT_CYCLES = 20_000
 """The least work that is worth two shards."""
+_WIDE_INPUTS = 512
 _WIDEST_PANEL = 16
 """In vectors."""
 _CHUNK_START = 600
@@ -76,6 +77,14 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
     return Batching(True, panel, panels, min(shards, chunks), chunks, length)
 
 
+def is_wide(node: nodes.Node) -> bool:
+    """Whether it is a dense layer with very many inputs, and far fewer outputs."""
+    if not isinstance(node, nodes.Product) or node.window.kernel:
+        return False
+    outputs, inputs = node.inputs[1].shape
+    return inputs >= max(_WIDE_INPUTS, 4 * outputs)
+
+
 def _is_coupled(order: list[nodes.Node]) -> bool:
     """Whether some row's values depend on a sum over all rows."""
     after_sum: set[nodes.Node] = set()
@@ -90,6 +99,8 @@ class _Load(NamedTuple):
 
     values: int
     """That each row keeps."""
+    passed: int
+    """Those of them that would pass between threads which share a chunk."""
     work: int
     """For each row."""
     weights: int
@@ -103,10 +114,14 @@ class _Load(NamedTuple):
 
         products = [node for node in order if isinstance(node, nodes.Product)]
         values = size(nodes.Product, nodes.InputGradient, nodes.Input, nodes.Lookup) + 1
+        wide = (node.inputs[0] for node in products if is_wide(node))
+        private = sum(x.shape[0] for x in wide if nodes.is_picked(x))
         work = sum(math.prod(node.inputs[1].shape + node.shape[1:]) for node in products)
         sums = sum(math.prod(node.shape) for node in order if nodes.sums_rows(node))
         weights = sum(math.prod(node.inputs[1].shape) for node in products)
-        return cls(values, 8 * values + work * (3 if sums > 2 else 1), weights, sums)
+        return cls(
+            values, values - private, 8 * values + work * (3 if sums > 2 else 1), weights, sums
+        )
 
 
 def _cut(load: _Load, rows: int, graph: Graph, target: Target) -> tuple[int, int]:
@@ -117,7 +132,7 @@ def _cut(load: _Load, rows: int, graph: Graph, target: Target) -> tuple[int, int
     fixed = held * (1 if held < cache // 2 else 4) + _CHUNK_START * lanes
     least = round_up(math.ceil(2 * fixed / (load.work * _OVERHEAD)), lanes)
     # Without shards it is the values that pass between cores, and with them the sums.
-    halved = rows * load.values > 2 * load.sums and rows * load.work > _SPLIT_CYCLES * 2 * lanes
+    halved = rows * load.passed > 2 * load.sums and rows * load.work > _SPLIT_CYCLES * 2 * lanes
     shards = 2 if halved and rows >= 2 * lanes else 1
     while 2 * shards <= _MOST_SHARDS and rows >= 2 * shards * least:
         shards *= 2

@@ -40,6 +40,8 @@ class Builder(Worklist):
         self.spectra: dict[Node, Layout] = {}
         """For a convolution by Winograd's method, its transformed input."""
         self.feeds: dict[Node, Feed] = {}
+        self.by_columns: set[Node] = set()
+        """Fed nodes of which each thread reads some columns, and not some rows."""
         self.feeding: list[Task] = []
         """Reading the caller's arrays comes before all other work."""
         self.gathered: list[Feed] = []
@@ -54,7 +56,7 @@ class Builder(Worklist):
         if node in self.layouts:
             pass
         elif node in self.feeds:
-            self.layouts[node], tasks = self.turning(self.rows(node), to_panels=True)
+            self.layouts[node], tasks = self.turning(self.rows(node), True, node in self.by_columns)
             self.feeding += tasks
         elif isinstance(node, nodes.Stored):
             self.layouts[node] = Layout.of(node.array, self._stored[node])
@@ -104,7 +106,8 @@ class Builder(Worklist):
     def rows(self, node: Node) -> Layout:
         """`node` with each sample in one piece."""
         if node not in self.in_rows and node in self.feeds:
-            self.in_rows[node] = self._gather(self.feeds[node], self.allocate_rows(node.shape))
+            rows = self.allocate_rows(node.shape)
+            self.in_rows[node] = self._gather(self.feeds[node], rows, node in self.by_columns)
         elif node not in self.in_rows:
             self.in_rows[node] = self.turned(self.dense(self.layout(node)), to_panels=False)
         return self.in_rows[node]
@@ -116,7 +119,7 @@ class Builder(Worklist):
             self._copies[node, count] = self._gather(feed, self.allocate_rows(node.shape, INT32))
         return self._copies[node, count]
 
-    def _gather(self, feed: Feed, rows: Layout) -> Layout:
+    def _gather(self, feed: Feed, rows: Layout, by_columns: bool = False) -> Layout:
         offsets, batching = feed.offsets(), self.batching
         contiguous = bool((np.diff(offsets) == feed.form.dtype.itemsize).all())
         counting = np.arange(batching.chunk + ROWS_AHEAD)
@@ -124,7 +127,7 @@ class Builder(Worklist):
         buffers = [rows.buffer, *(self.constant(array, array.dtype).buffer for array in arrays)]
         sizes = offsets.size, rows.row_strides[1], batching.chunk, batching.panel
         source = feed.source.slot, feed.form.dtype
-        routine = Gather(*source, *sizes, contiguous, feed.valid, feed.whole)
+        routine = Gather(*source, *sizes, contiguous, feed.valid, feed.whole, by_columns)
         self.gathered.append(feed)
         self.feeding.append(Task("gather", Phase.SWEEP, routine, buffers, {rows.buffer}))
         return rows

@@ -8,7 +8,7 @@ from canter.graph import nodes
 from canter.graph.window import Padding, Window
 from canter.kernels.nest import Axis, Index, at
 from canter.kernels.protocol import Context
-from canter.lowering import halves, winograd
+from canter.lowering import columns, halves, winograd
 from canter.lowering.builder import Builder
 from canter.lowering.layout import Layout
 from canter.lowering.rules import lower
@@ -116,6 +116,8 @@ def _define(b: Builder, stage: Stage, node: nodes.Node, weight: nodes.Node, tota
 
 @lower.register
 def _(node: nodes.Product, b: Builder) -> None:
+    if columns.suit(b, node):
+        return columns.multiply(b, node)
     x, weight = b.padded(node.inputs[0], margins(b, node)), b.layout(node.inputs[1])
     if tiles := _tiles(b, node):
         return winograd.correlate(b, node, tiles, x, weight)
@@ -133,7 +135,8 @@ def _(node: nodes.WeightGradient, b: Builder) -> None:
     turned = _wants_rows(b, node)
     x = b.rows(source) if turned else b.padded(source, node.of.window.padding)
     stage, a = b.stage(node), _Axes(node.of)
-    stage.aim(node.shape, (a.group, a.output, a.channel, *a.taps), a.w)
+    pair = (a.channel, a.output) if source in b.by_columns else (a.output, a.channel)
+    stage.aim(node.shape, (a.group, *pair, *a.taps), a.w)
     summed, term = b.loops(a.places), _product(b, (change, a.y), (x, a.x))
     if turned and not b.panel.limit and not halves.pays(b, node.shape):
         row = Axis("row", b.batching.rows, Context.ROWS)  # spares the rows that fill the panel

@@ -55,14 +55,17 @@ class Worklist(Allocator):
             buffers, self.unjoined = self.unjoined, []
             self.add(Task("join processes", self.last_phase, None, buffers, set(buffers)))
 
-    def turning(self, source: Layout, to_panels: bool) -> tuple[Layout, list[Task]]:
+    def turning(
+        self, source: Layout, to_panels: bool, by_columns: bool = False
+    ) -> tuple[Layout, list[Task]]:
         """Rows in the batching's own layout, or the other way round; and the tasks for that."""
         size, batching = math.prod(source.shape), self.batching
         if size == 1 or not batching.in_lanes:
             return source, []
         target = (self.allocate_panels if to_panels else self.allocate_rows)(source.shape)
         rows, panels = (source, target) if to_panels else (target, source)
-        routine = Transpose(size, rows.row_strides[1], batching.panel, batching.panels, to_panels)
+        sizes = size, rows.row_strides[1], batching.panel, batching.panels
+        routine = Transpose(*sizes, to_panels, by_columns)
         buffers = [rows.buffer, panels.buffer]
         return target, [Task("transpose", Phase.SWEEP, routine, buffers, {target.buffer})]
 
