@@ -38,12 +38,17 @@ class Allocator:
         return Layout(buffer, shape, strides_of(shape), (stride * self.batching.panel, stride))
 
     def allocate_framed(self, shape: Shape, batched: bool, margins: Padding) -> Layout:
-        """With zeros around the axes after the first."""
-        if not any(map(any, margins)):
+        """With zeros around the axes after the first. `margins` are empty if no window reads it."""
+        if not margins:
             return self.allocate(shape, batched)
-        sizes = (size + sum(pair) for size, pair in zip(shape[1:], margins))
-        whole = self.allocate((shape[0], *sizes), batched)
-        whole.buffer.zeroed = True
+        sizes = tuple(size + sum(pair) for size, pair in zip(shape[1:], margins))
+        # A tile reads the same place in many channels, which must not share a set of the cache.
+        plane = math.prod(sizes)
+        spare = batched and self.batching.in_lanes and plane % 16 == 0
+        flat = self.allocate((shape[0], plane + spare), batched)
+        flat.buffer.zeroed = any(map(any, margins))
+        strides = flat.strides[0], *strides_of(sizes, flat.strides[1])
+        whole = replace(flat, shape=(shape[0], *sizes), strides=strides)
         return replace(whole.widened(tuple((-a, -z) for a, z in margins)), zeros=margins)
 
     def allocate_parts(self, shape: Shape, count: int, space: Space = Space.COMMON) -> Layout:
