@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 
 import canter as ct
 from canter import Window, inspection, ops
-from canter.runtime import compiler
+from canter.lowering import winograd_pools
+from canter.runtime import compiler, plans
 
 SCATTERED = np.random.default_rng(0).integers(0, 60, 50)
 FIXED = np.arange(12.0).reshape(3, 4) / 7
@@ -215,3 +216,39 @@ def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(
     for key, gradient in gradients.items():
         change = (before[key] - net.parameters()[key]) / 100
         np.testing.assert_allclose(change, gradient, atol=1e-5 * abs(gradient).max(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes", "padding", "pool"),
+    [
+        ((3, 3), (16, 16), ct.KeepSize, (2, 2)),
+        ((3, 3), (18, 26), 0, (2, 4)),
+        ((3, 3), (24, 16), ct.KeepSize, (1, 2)),
+        ((5,), (256,), ct.KeepSize, (4,)),
+        ((5,), (130,), 1, (2,)),
+    ],
+)
+def test_pooling_inside_winograds_transforms_changes_nothing(
+    kernel, sizes, padding, pool, checked, monkeypatch
+):
+    random = np.random.default_rng(2)
+    x, y = random.normal(size=(29, 48, *sizes)).astype("f4"), random.integers(3, size=29)
+    x[:, :, :8] = 0  # for ties
+
+    def trained():
+        layers = [ct.Conv((1,) * len(kernel), 48, 48)]
+        layers += ct.Conv(kernel, 48, 48, ct.relu, padding=padding), ct.MaxPool(pool)
+        layers += ct.GlobalMeanPool(), ct.Dense(48, 3)
+        net = ct.Network(*layers, seed=0)
+        kernels = inspection.profile(net, x, y, ct.cross_entropy, seconds=0)
+        net.step(x, y, ct.cross_entropy, ct.Descent(10))
+        return "PoolGradient" in kernels, net.parameters()
+
+    apart, fused = trained()
+    assert not apart
+    monkeypatch.setattr(winograd_pools, "_fits", lambda pool, tile: False)
+    monkeypatch.setattr(plans, "_plans", {})
+    apart, expected = trained()
+    assert apart
+    for key, values in expected.items():
+        np.testing.assert_allclose(fused[key], values, atol=1e-6)

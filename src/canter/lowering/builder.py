@@ -22,6 +22,7 @@ from canter.lowering.feeds import Feed, Form
 from canter.lowering.layout import Buffer, Layout, squeezed, strides_of
 from canter.lowering.tasks import Phase, Stage, Task
 from canter.lowering.worklist import Worklist
+from canter.memory import Shape
 
 _FORMULAS = (nodes.Setting, nodes.Position, nodes.RowCount, nodes.RealRow, nodes.Noise)
 """Nodes that take no memory, and are worked out wherever they are read."""
@@ -40,6 +41,8 @@ class Builder(Worklist):
         self.spectra: dict[Node, Layout] = {}
         """For a convolution by Winograd's method, its transformed input."""
         self.feeds: dict[Node, Feed] = {}
+        self.tilings: dict[Node, Shape] = {}
+        """For a result of that method, the shape of its tiles."""
         self.by_columns: set[Node] = set()
         """Fed nodes of which each thread reads some columns, and not some rows."""
         self.feeding: list[Task] = []

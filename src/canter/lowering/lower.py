@@ -72,9 +72,9 @@ def _lower(b: Builder) -> Lowered:
 
 def _find_margins(b: Builder, order: list[nodes.Node]) -> None:
     for node in order:
-        if wanted := products.margins(b, node):
-            widest = np.maximum(b.margins.get(node.inputs[0], 0), wanted).tolist()
-            b.margins[node.inputs[0]] = tuple(map(tuple, widest))
+        for source, wanted in products.wanted_margins(b, node).items():
+            widest = np.maximum(b.margins.get(source, 0), wanted).tolist()
+            b.margins[source] = tuple(map(tuple, widest))
 
 
 def _needed(b: Builder, needed: set[Buffer]) -> list[Task]:

@@ -15,6 +15,7 @@ from canter.lowering.layout import strides_of
 from canter.lowering.products import Sliding, add_to, hand_out
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage, is_short
+from canter.lowering.winograd_pools import join_transform
 
 
 class _Axes:
@@ -67,6 +68,8 @@ def _(node: nodes.Pool, b: Builder) -> None:
     x = a.candidate(b)
     stage = a.stage(b, node)
     if node.kind == "max":
+        if is_short(a.sliding.taps, x.expr):
+            join_transform(b, stage, node, a.sliding.places, a.sliding.taps, x.expr)
         b.define(stage, node, stage.fold(a.sliding.taps, a.unless_padding(x), "max"))
     else:
         total = Formula(stage.fold(a.sliding.taps, x.expr, "add"))

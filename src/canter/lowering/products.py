@@ -13,6 +13,7 @@ from canter.lowering.builder import Builder
 from canter.lowering.layout import Layout
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage
+from canter.lowering.winograd_pools import pooled_margins
 from canter.lowering.winograd_tiles import Tiles
 from canter.memory import Shape, round_up
 
@@ -98,8 +99,17 @@ def _tiles(b: Builder, node: nodes.Node) -> Tiles | None:
     return _tiles(b, node.of) if isinstance(node, nodes.WeightGradient) else None
 
 
-def margins(b: Builder, node: nodes.Node) -> Padding:
-    """The zeros that `node` would like to find around its first input."""
+def wanted_margins(b: Builder, node: nodes.Node) -> dict[nodes.Node, Padding]:
+    """The zeros that `node` would like to find around what it reads."""
+    if not (margins := _margins(b, node)):
+        return {}
+    source, tiles = node.inputs[0], _tiles(b, node)
+    pooled = pooled_margins(source, tiles, margins) if tiles else ()
+    return dict.fromkeys(source.inputs, pooled) if pooled else {source: margins}
+
+
+def _margins(b: Builder, node: nodes.Node) -> Padding:
+    """For its first input."""
     tiles, padding = _tiles(b, node), None
     if isinstance(node, nodes.Product | nodes.Pool):
         padding = node.window.padding
@@ -118,9 +128,9 @@ def _define(b: Builder, stage: Stage, node: nodes.Node, weight: nodes.Node, tota
 def _(node: nodes.Product, b: Builder) -> None:
     if columns.suit(b, node):
         return columns.multiply(b, node)
-    x, weight = b.padded(node.inputs[0], margins(b, node)), b.layout(node.inputs[1])
     if tiles := _tiles(b, node):
-        return winograd.correlate(b, node, tiles, x, weight)
+        return winograd.correlate(b, node, tiles, _margins(b, node))
+    x, weight = b.padded(node.inputs[0], _margins(b, node)), b.layout(node.inputs[1])
     stage, a = b.stage(node), _Axes(node)
     stage.aim(node.shape, _loop_order(b, a, a.output, x, weight), a.y)
     total = stage.loop((a.channel, *a.taps), _product(b, (x, a.x), (weight, a.w)))
@@ -156,10 +166,10 @@ def _wants_rows(b: Builder, node: nodes.WeightGradient) -> bool:
 
 @lower.register
 def _(node: nodes.InputGradient, b: Builder) -> None:
-    weight, window, tiles = b.layout(node.inputs[1]), node.of.window, _tiles(b, node)
-    change = b.padded(node.inputs[0], zeros := margins(b, node))
-    if tiles:
-        return winograd.correlate(b, node, tiles, change, weight, backwards=True)
+    if tiles := _tiles(b, node):
+        return winograd.correlate(b, node, tiles, _margins(b, node))
+    weight, window = b.layout(node.inputs[1]), node.of.window
+    change = b.padded(node.inputs[0], zeros := _margins(b, node))
     if _hands_out(node.of):
         a = _Axes(node.of)
         stage = hand_out(b, node, window, (a.group, *a.places, *a.taps, a.channel), a.sliding)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import reduce
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from canter.codegen.values import DType
 from canter.formula.expr import Expr, apply, substitute
@@ -53,6 +53,14 @@ def is_short(axes: Sequence[Axis], term: Expr) -> bool:
     return count * operation_count(term) <= _UNROLLED_OPERATIONS
 
 
+class Spread(NamedTuple):
+    """One of several elements that a turn of a stage's loops gives."""
+
+    places: dict[Axis, Index]
+    known: dict[Expr, Expr]
+    """The values that leaves have there."""
+
+
 @dataclass(eq=False)
 class Stage:
     """A nest that visits each element of `shape` once, so elementwise work can join it."""
@@ -74,8 +82,7 @@ class Stage:
     aimed: bool = False
     """Its loops are an operation's own, and cannot be merged into one."""
     bands: list[Shape] | None = None
-    spread: list[tuple[dict[Axis, Index], Expr]] = field(default_factory=list)
-    """If one turn of the loops gives several elements: where each lies, and its "total"."""
+    spread: list[Spread] = field(default_factory=list)
 
     def aim(self, shape: Shape, axes: tuple[Axis, ...], coordinates: Sequence[Index]) -> None:
         """Reach the elements of `shape` through these loops."""
@@ -106,7 +113,8 @@ class Stage:
         return reduce(lambda a, b: apply(combine, a, b), terms)
 
     def accesses(self) -> list[Any]:
-        roots = (self.update, *self.stores.values(), *(total for _, total in self.spread))
+        known = (value for point in self.spread for value in point.known.values())
+        roots = (self.update, *self.stores.values(), *known)
         return [value for value in indexed(*roots) if not isinstance(value, Place)]
 
     @property
@@ -114,9 +122,9 @@ class Stage:
         return {access.operand for access in self.accesses()}
 
     def _spread_out(self, stores: Sequence[tuple[Access, Expr]]) -> Iterator[tuple[Access, Expr]]:
-        for (places, total), (access, value) in itertools.product(self.spread, stores):
+        for (places, known), (access, value) in itertools.product(self.spread, stores):
             moved = replace(access, index=access.index.given(places))
-            yield moved, substitute(at(value, places), {TOTAL: total})
+            yield moved, substitute(at(value, places), known)
 
     def task(self, dtype: DType, needed: Collection[Buffer]) -> Task | None:
         stores = tuple(store for store in self.stores.items() if store[0].operand in needed)

@@ -15,11 +15,14 @@ import numpy as np
 
 from canter.formula.expr import ZERO, Expr, apply, leaf
 from canter.graph import nodes
+from canter.graph.window import Padding
 from canter.kernels.nest import BANDS, TOTAL, Axis, Index, Place
 from canter.kernels.protocol import Space
 from canter.lowering.builder import Builder
 from canter.lowering.layout import Buffer, Layout, strides_of
+from canter.lowering.tasks import Spread
 from canter.lowering.toom import transformed
+from canter.lowering.winograd_pools import Image, padded_image
 from canter.lowering.winograd_tiles import Tiles
 from canter.memory import Array
 
@@ -27,17 +30,17 @@ _LEAST_MIXED, _LEAST_SUMMED = 4, 16
 """Tiles in a band: to fill a register tile, and to make adding up a total's lanes worthwhile."""
 
 
-def correlate(
-    b: Builder, node: nodes.Node, tiles: Tiles, x: Layout, weight: Layout, backwards: bool = False
-) -> None:
-    """Compute `node` from the padded `x`; `backwards`, with the kernel flipped and transposed."""
+def correlate(b: Builder, node: nodes.Node, tiles: Tiles, margins: Padding) -> None:
+    """A product, or its input's gradient: for which the kernel is flipped and transposed."""
+    x, weight = padded_image(b, node.inputs[0], tiles, margins), b.layout(node.inputs[1])
+    backwards = isinstance(node, nodes.InputGradient)
     point, slide = Axis("point", tiles.points), Axis("slide", tiles.slide)
-    made, read = Axis("made", node.shape[0]), Axis("read", x.shape[0])
+    made, read = Axis("made", node.shape[0]), Axis("read", node.inputs[0].shape[0])
     pair = [read, made] if backwards else [made, read]
     factor = _transform_weights(b, tiles, weight, [point, slide, *pair], backwards)
     tiles = tiles.banded(b, made.size + read.size, _LEAST_MIXED)
     with _for_each_band(b, tiles):
-        inputs = _transform(b, tiles, tiles.input_axes, x, tiles.matrices("input"))
+        inputs = _transform(b, tiles, [read, *tiles.input_axes], x, tiles.matrices("input"))
         mixed = _allocate(b, tiles, tiles.axes, made.size)
         term = apply("mul", b.element(inputs, _slid(tiles, point, read, slide)), factor)
         stage = b.nest("mix", b.loops([point, *tiles.axes, made]))
@@ -62,8 +65,8 @@ def _mix_gradient(
     b: Builder, node: nodes.WeightGradient, tiles: Tiles, axes: tuple[Axis, ...]
 ) -> Expr:
     """An element of each panel's gradient of the transformed weights."""
-    change = b.padded(node.inputs[0], tiles.margins())
-    x = b.padded(node.inputs[1], tiles.margins(node.of.window.padding))
+    change = padded_image(b, node.inputs[0], tiles, tiles.margins())
+    x = padded_image(b, node.inputs[1], tiles, tiles.margins(node.of.window.padding))
     (point, slide, made, read), shape = axes, tuple(axis.size for axis in axes)
     strides = (math.prod(shape[1:]) + b.lanes, *strides_of(shape[1:]))
     buffer = Buffer(b.panel.size * point.size * strides[0], b.graph.dtype, Space.TEAM)
@@ -72,9 +75,9 @@ def _mix_gradient(
     least = math.prod(tiles.counts) if kept else _LEAST_SUMMED
     tiles = tiles.banded(b, made.size + read.size, least)
     with _for_each_band(b, tiles):
-        inputs = kept or _transform(b, tiles, tiles.input_axes, x, tiles.matrices("input"))
+        inputs = kept or _transform(b, tiles, [read, *tiles.input_axes], x, tiles.matrices("input"))
         adjoint = [matrix.T for matrix in tiles.matrices("output")]
-        changes = _transform(b, tiles, tiles.axes, change, adjoint)
+        changes = _transform(b, tiles, [made, *tiles.axes], change, adjoint)
         factor = b.element(changes, _at(point, made, *tiles.axes))
         term = apply("mul", factor, b.element(inputs, _slid(tiles, point, read, slide)))
         stage = b.nest("mix gradient", (b.panel, *axes))
@@ -133,13 +136,13 @@ def _transform_weights(
     return b.element(target, _at(*axes))
 
 
-def _transform(
-    b: Builder, tiles: Tiles, axes: list[Axis], source: Layout, by: list[Array]
-) -> Layout:
-    channel, target = Axis("channel", source.shape[0]), _allocate(b, tiles, axes, source.shape[0])
+def _transform(b: Builder, tiles: Tiles, axes: list[Axis], image: Image, by: list[Array]) -> Layout:
+    """`axes` are those of the channels and the tiles."""
+    channel, axes = axes[0]._replace(name="channel"), axes[1:]
+    target = _allocate(b, tiles, axes, channel.size)
     values = np.empty([matrix.shape[1] for matrix in by], object)
     for offsets in np.ndindex(values.shape):
-        values[offsets] = b.element(source, [Index.of(channel), *tiles.corner(axes, offsets)])
+        values[offsets] = image([Index.of(channel), *tiles.corner(axes, offsets)])
     stage = b.nest("transform", b.loops([channel, *axes]))
     for point, value in enumerate(transformed(values, by).flat):
         b.store(stage, target, value, [Index((), point), *_at(channel, *axes)])
@@ -155,7 +158,8 @@ def _transform_back(b: Builder, node: nodes.Node, tiles: Tiles, mixed: Layout) -
     coordinates = [Index.of(channel), *tiles.corner(tiles.axes, _at(*within))]
     stage = b.nest("transform back", b.loops([channel, *tiles.axes]))
     for place, result in np.ndenumerate(transformed(values, by)):
-        stage.spread.append(({axis: Index((), n) for axis, n in zip(within, place)}, result))
+        places = {axis: Index((), n) for axis, n in zip(within, place)}
+        stage.spread.append(Spread(places, {TOTAL: result}))
     if any(tiles.overhang):  # what sticks out must not reach any other array, so nothing can join
         whole = b.allocate((channel.size, *np.add(tiles.sizes, tiles.overhang).tolist()), True)
         b.store(stage, whole, TOTAL, coordinates)
@@ -163,3 +167,4 @@ def _transform_back(b: Builder, node: nodes.Node, tiles: Tiles, mixed: Layout) -
     else:
         stage.aim(node.shape, stage.axes, coordinates)
         b.define(stage, node, TOTAL)
+        b.tilings[node] = tiles.tile
