@@ -38,11 +38,14 @@ def transposed(rows: list[Value]) -> list[Value]:
 def lane_totals(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
     """One vector whose lane i combines all the lanes of `vectors[i]`."""
     level = list(vectors)
-    for _ in range(level[0].width.bit_length() - 1):
-        width = level[0].width
-        if len(level) == 1:
-            level = [combine(*(level[0].shuffle(range(first, width, 2)) for first in (0, 1)))]
+    near = min(16 // level[0].dtype.itemsize, level[0].width)
+    for turn in range(level[0].width.bit_length() - 1):
+        # First within each 16 bytes, where shuffles are cheap.
+        grain, span = (1, near) if 1 << turn < near else (near, level[0].width)
+        if len(level) == 1 and grain > 1:
+            halves = ([n for n in range(span) if n // grain % 2 == odd] for odd in (0, 1))
+            level = [combine(*map(level[0].shuffle, halves))]
         else:
             pairs = zip(level[::2], [*level[1::2], level[-1]])
-            level = [combine(*_unzip(a, b, 1, width)) for a, b in pairs]
+            level = [combine(*_unzip(a, b, grain, span)) for a, b in pairs]
     return level[0].shuffle(range(len(vectors)))
