@@ -92,13 +92,14 @@ def add_arrays(folder):
 def free_communicators(folder):
     """MPICH has room for about 2,000, so those that `fit` opens must go with the user's."""
     for _ in range(3):
-        channels = mpi._channels(comm := COMM.Dup())
+        channels, net = mpi._channels(comm := COMM.Dup()), plain()
         for _ in range(2):
-            (net := plain()).fit(X, Y, comm=comm, **OPTIONS)
+            net.fit(X, Y, comm=comm, **OPTIONS)
             everywhere_the_same(bits(net))
+            next(iter(net.parameters().values()))[0, 0] += RANK  # which the next fit undoes
         assert mpi._channels(comm) is channels
         comm.Free()
-        assert channels.talk == channels.neighbours == MPI.COMM_NULL
+        assert channels.talk == MPI.COMM_NULL
 
 
 def large_batches_on_threads(folder):

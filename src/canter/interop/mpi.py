@@ -44,8 +44,9 @@ class _Channels(NamedTuple):
     """Separate, so that neither the user's messages nor sums are mistaken for talk."""
 
     talk: Any
-    neighbours: Any
     sums: Sums
+    threads: int
+    """This rank's share of its host."""
 
 
 def _channels(comm: Any) -> _Channels:
@@ -53,7 +54,9 @@ def _channels(comm: Any) -> _Channels:
     channels: _Channels | None = comm.Get_attr(_channels_key())
     if channels is None:
         neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
-        channels = _Channels(comm.Dup(), neighbours, Sums(comm, neighbours.size == comm.size))
+        sums = Sums(comm, neighbours.size == comm.size)
+        channels = _Channels(comm.Dup(), sums, _share_of_cores(neighbours))
+        neighbours.Free()
         comm.Set_attr(_channels_key(), channels)
     return channels
 
@@ -62,7 +65,6 @@ def _channels(comm: Any) -> _Channels:
 def _channels_key() -> Any:
     def close(comm: Any, key: int, channels: _Channels) -> None:
         channels.sums.close()
-        channels.neighbours.Free()
         channels.talk.Free()
 
     return MPI.Comm.Create_keyval(delete_fn=close)
@@ -81,9 +83,9 @@ class Ranks(Company):
         _end_job_on_uncaught_error()
         with ExitStack() as exits:
             exits.enter_context(_deferring_signals(self._signals))
-            self._talk, neighbours, self._sums = _channels(self._given)
+            self._talk, self._sums, threads = _channels(self._given)
             exits.callback(cores.set_threads, cores.cap)
-            cores.set_threads(min(cores.cap, _share_of_cores(neighbours)))
+            cores.set_threads(min(cores.cap, threads))
             self._exits = exits.pop_all()
         return self
 
@@ -152,7 +154,8 @@ class Ranks(Company):
             lambda: (_encoded(network), [(layer.mean, layer.std) for layer in scalers])
         )
         if self.rank:
-            decode_state(*state, network, "").restore(network, network.optimizer)
+            if not _alike(state, _encoded(network)):  # as they are after an earlier fit
+                decode_state(*state, network, "").restore(network, network.optimizer)
             for layer, (mean, std) in zip(scalers, statistics):
                 if not (np.array_equal(layer.mean, mean) and np.array_equal(layer.std, std)):
                     layer.mean, layer.std = mean, std
@@ -182,6 +185,15 @@ def _share_of_cores(neighbours: Any) -> int:
 def _encoded(network: Network) -> tuple[Any, dict[str, Array]]:
     now = Snapshot.of(network, network.optimizer, list(network.state().values()))
     return encode_state(now, network, "")
+
+
+def _alike(a: tuple[Any, dict[str, Array]], b: tuple[Any, dict[str, Array]]) -> bool:
+    """Bit for bit."""
+    (record, arrays), (other_record, others) = a, b
+    return (record, list(arrays)) == (other_record, list(others)) and all(
+        np.array_equal(array.reshape(-1).view(np.uint32), others[key].reshape(-1).view(np.uint32))
+        for key, array in arrays.items()
+    )
 
 
 def _portable(fact: Any) -> str:
