@@ -211,11 +211,36 @@ def test_a_step_by_winograds_method_is_the_step_of_the_direct_gradients(
     layers = (ct.Conv(kernel, channels, channels, padding=ct.KeepSize) for _ in range(2))
     net = ct.Network(*layers, seed=0)
     assert "mix gradient" in inspection.profile(net, x, y, ct.mse, seconds=0)
+    assert_steps_along_its_gradients(net, x, y)
+
+
+def assert_steps_along_its_gradients(net, x, y):
     gradients, before = net.gradients(x, y, ct.mse)[1], copy.deepcopy(net.parameters())
     net.step(x, y, ct.mse, ct.Descent(100))
     for key, gradient in gradients.items():
         change = (before[key] - net.parameters()[key]) / 100
         np.testing.assert_allclose(change, gradient, atol=1e-5 * abs(gradient).max(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "channels", "sizes", "padding"),
+    [
+        ((5, 5), 12, (12, 12), 0),
+        ((5, 5), 16, (9, 11), ((0, 1), (1, 0))),
+        ((3, 3), 96, (6, 6), 0),
+        ((7,), 64, (14,), 0),
+    ],
+)
+def test_winograds_adjoint_gives_the_direct_gradients(
+    kernel, channels, sizes, padding, instruction_set, use_threads
+):
+    use_threads(3)
+    x = np.random.default_rng(1).normal(size=(45, channels, *sizes)).astype("f4")
+    first = ct.Conv((1,) * len(kernel), channels, channels, ct.tanh)
+    net = ct.Network(first, ct.Conv(kernel, channels, channels, padding=padding), seed=0)
+    y = np.zeros_like(net(x))
+    assert "hand back" in inspection.profile(net, x, y, ct.mse, seconds=0)
+    assert_steps_along_its_gradients(net, x, y)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Which node lies where, and which stage computes it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -38,8 +38,8 @@ class Builder(Worklist):
         self.in_rows: dict[Node, Layout] = {}
         self.margins: dict[Node, Padding] = {}
         """The zeros that a node's readers would like to find around it."""
-        self.spectra: dict[Node, Layout] = {}
-        """For a convolution by Winograd's method, its transformed input."""
+        self.spectra: dict[Hashable, Layout] = {}
+        """Images that Winograd's method has transformed whole, for the gradients to use again."""
         self.feeds: dict[Node, Feed] = {}
         self.tilings: dict[Node, Shape] = {}
         """For a result of that method, the shape of its tiles."""

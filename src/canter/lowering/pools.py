@@ -12,7 +12,7 @@ from canter.graph import nodes
 from canter.kernels.nest import Axis, Index, Place
 from canter.lowering.builder import Builder
 from canter.lowering.layout import strides_of
-from canter.lowering.products import Sliding, add_to, hand_out
+from canter.lowering.products import Sliding, hand_out
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage, is_short
 from canter.lowering.winograd_pools import join_transform
@@ -101,7 +101,8 @@ def _(node: nodes.PoolGradient, b: Builder) -> None:
     share = expression(share)
     axes = (a.channel, *(axis for pair in zip(a.sliding.places, a.sliding.taps) for axis in pair))
     if window.overlaps or any(map(any, window.padding)):
-        return add_to(b, hand_out(b, node, window, axes, a.sliding), node, window, a.x, share)
+        stage = hand_out(b, node, window, axes, a.sliding)
+        return b.add_to(stage, b.layouts[node].widened(window.padding), share, a.x)
     stage = b.stage(node)
     stage.aim(node.shape, b.loops(axes, node.batched), a.x)
     b.define(stage, node, share)

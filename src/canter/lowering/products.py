@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from canter.formula.expr import ZERO, Expr, apply, leaf
+from canter.formula.expr import Expr, apply
 from canter.graph import nodes
 from canter.graph.window import Padding, Window
 from canter.kernels.nest import Axis, Index, at
@@ -168,13 +168,17 @@ def _wants_rows(b: Builder, node: nodes.WeightGradient) -> bool:
 def _(node: nodes.InputGradient, b: Builder) -> None:
     if tiles := _tiles(b, node):
         return winograd.correlate(b, node, tiles, _margins(b, node))
+    if _hands_out(node.of) and (tiles := _tiles(b, node.of)):
+        tiles = tiles.banded(b, node.shape[0] + node.of.shape[0], 1)
+        if tiles.band == tiles.counts:
+            return winograd.hand_back(b, node, tiles)
     weight, window = b.layout(node.inputs[1]), node.of.window
     change = b.padded(node.inputs[0], zeros := _margins(b, node))
     if _hands_out(node.of):
         a = _Axes(node.of)
         stage = hand_out(b, node, window, (a.group, *a.places, *a.taps, a.channel), a.sliding)
         share = stage.loop([a.output], _product(b, (change, a.y), (weight, a.w)))
-        return add_to(b, stage, node, window, a.x, share)
+        return b.add_to(stage, b.layouts[node].widened(window.padding), share, a.x)
     weight = _spread_out(b, weight)
     stage, a = b.stage(node), _Axes(node.of, node.shape[1:])
     parts = zip(a.sliding.output, a.sliding.kernel, window.dilation, window.padding, zeros)
@@ -202,16 +206,8 @@ def hand_out(
     """A stage in which each window adds to the inputs that it covers, which start from zero."""
     whole = b.allocate((node.shape[0], *window.padded(node.shape[1:])), node.batched)
     b.layouts[node] = whole.widened(tuple((-a, -z) for a, z in window.padding))
-    phase = b.phase(node.batched, b.ready(node.inputs))
-    b.store(b.open("clear", whole.shape, node.batched, phase), whole, ZERO)
+    b.clear(whole, b.phase(node.batched, b.ready(node.inputs)))
     stage = b.stage(node)
     stage.axes, stage.shape = b.loops(axes, node.batched), None
     stage.serial = sliding.places + sliding.taps
     return stage
-
-
-def add_to(
-    b: Builder, stage: Stage, node: nodes.Node, window: Window, where: list[Index], share: Expr
-) -> None:
-    whole = b.layouts[node].widened(window.padding)
-    b.store(stage, whole, apply("add", leaf(whole.at(b.row, where)), share), where)

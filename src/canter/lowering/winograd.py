@@ -50,8 +50,54 @@ def correlate(b: Builder, node: nodes.Node, tiles: Tiles, margins: Padding) -> N
         b.spectra[node] = inputs
 
 
+def hand_back(b: Builder, node: nodes.InputGradient, tiles: Tiles) -> None:
+    """The adjoint of `correlate` in its input, where collecting would mostly add zeros."""
+    point, slide = Axis("point", tiles.points), Axis("slide", tiles.slide)
+    made, read = Axis("made", node.of.shape[0]), Axis("read", node.shape[0])
+    axes = [point, slide, made, read]
+    factor = _transform_weights(b, tiles, b.layout(node.inputs[1]), axes, flipped=False)
+    change = padded_image(b, node.inputs[0], tiles, tiles.margins())
+    changes = _transform_change(b, tiles, node.inputs[0], change)
+    mixed = _allocate(b, tiles, tiles.input_axes, read.size)
+    b.clear(mixed)
+    stage = b.nest("mix back", b.loops([point, *tiles.axes[1:], tiles.axes[0], slide, read]))
+    stage.serial, where = (tiles.axes[0], slide), _slid(tiles, point, read, slide)
+    term = apply("mul", b.element(changes, _at(point, made, *tiles.axes)), factor)
+    b.add_to(stage, mixed, stage.loop([made], term), where)
+
+    margins = tiles.margins(node.of.window.padding)
+    whole = b.allocate((read.size, *np.add(node.shape[1:], np.sum(margins, 1)).tolist()), True)
+    b.layouts[node] = whole.widened(tuple((-a, -z) for a, z in margins))
+    b.clear(whole)
+    adjoint = [matrix.T for matrix in tiles.matrices("input")]
+    values = _points(b, mixed, [read, *tiles.input_axes], adjoint)
+    stage = b.nest("hand back", b.loops([read, *tiles.input_axes]))
+    stage.serial = tuple(tiles.input_axes)
+    for offsets, share in np.ndenumerate(transformed(values, adjoint)):
+        b.add_to(stage, whole, share, [Index.of(read), *tiles.corner(tiles.input_axes, offsets)])
+
+
+def _transform_change(b: Builder, tiles: Tiles, node: nodes.Node, change: Image) -> Layout:
+    """The adjoint of the transform back, which both gradients start from."""
+    if kept := b.spectra.get((node, tiles)):
+        return kept
+    adjoint = [matrix.T for matrix in tiles.matrices("output")]
+    changes = _transform(b, tiles, [Axis("made", node.shape[0]), *tiles.axes], change, adjoint)
+    if tiles.band == tiles.counts:
+        b.spectra[node, tiles] = changes
+    return changes
+
+
+def _points(b: Builder, spectra: Layout, axes: list[Axis], by: list[Array]) -> Array:
+    """The elements of one tile, in the shape that the matrices `by` apply to."""
+    values = np.empty([matrix.shape[1] for matrix in by], object)
+    for point in range(values.size):
+        values.flat[point] = b.element(spectra, [Index((), point), *_at(*axes)])
+    return values
+
+
 def weight_gradient(b: Builder, node: nodes.WeightGradient, tiles: Tiles) -> None:
-    """The adjoint of `correlate`."""
+    """The adjoint of `correlate` in its weights."""
     point, slide = Axis("point", tiles.points), Axis("slide", tiles.slide)
     made, read = Axis("made", node.shape[0]), Axis("read", node.shape[1])
     summed = _mix_gradient(b, node, tiles, (point, slide, made, read))
@@ -76,8 +122,7 @@ def _mix_gradient(
     tiles = tiles.banded(b, made.size + read.size, least)
     with _for_each_band(b, tiles):
         inputs = kept or _transform(b, tiles, [read, *tiles.input_axes], x, tiles.matrices("input"))
-        adjoint = [matrix.T for matrix in tiles.matrices("output")]
-        changes = _transform(b, tiles, [made, *tiles.axes], change, adjoint)
+        changes = _transform_change(b, tiles, node.inputs[0], change)
         factor = b.element(changes, _at(point, made, *tiles.axes))
         term = apply("mul", factor, b.element(inputs, _slid(tiles, point, read, slide)))
         stage = b.nest("mix gradient", (b.panel, *axes))
@@ -151,9 +196,7 @@ def _transform(b: Builder, tiles: Tiles, axes: list[Axis], image: Image, by: lis
 
 def _transform_back(b: Builder, node: nodes.Node, tiles: Tiles, mixed: Layout) -> None:
     channel, by = Axis("channel", node.shape[0]), tiles.matrices("output")
-    values = np.empty([matrix.shape[1] for matrix in by], object)
-    for point in range(tiles.points):
-        values.flat[point] = b.element(mixed, [Index((), point), *_at(channel, *tiles.axes)])
+    values = _points(b, mixed, [channel, *tiles.axes], by)
     within = [Axis(f"within {number}", length) for number, length in enumerate(tiles.tile)]
     coordinates = [Index.of(channel), *tiles.corner(tiles.axes, _at(*within))]
     stage = b.nest("transform back", b.loops([channel, *tiles.axes]))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from canter.codegen.target import Target
-from canter.formula.expr import Expr, leaf
+from canter.formula.expr import ZERO, Expr, apply, leaf
 from canter.graph.trace import Graph
 from canter.kernels.nest import Axis, Index
 from canter.kernels.protocol import Context, Routine, Space
@@ -107,6 +107,14 @@ class Worklist(Allocator):
         stage.stores[layout.at(self.row, where)] = value
         latest = self.work[-1] is stage
         self.writers[layout.buffer] = len(self.work) - 1 if latest else self.work.index(stage)
+
+    def clear(self, layout: Layout, phase: Phase = Phase.SWEEP) -> None:
+        stage = self.open("clear", layout.shape, layout.buffer.space is Space.TEAM, phase)
+        self.store(stage, layout, ZERO)
+        stage.shape = None
+
+    def add_to(self, stage: Stage, layout: Layout, share: Expr, where: Sequence[Index]) -> None:
+        self.store(stage, layout, apply("add", self.element(layout, where), share), where)
 
     def copy(self, source: Layout, target: Layout, phase: Phase | None = None) -> Layout:
         self.join_processes([source])
