@@ -228,7 +228,7 @@ def assert_steps_along_its_gradients(net, x, y):
         ((5, 5), 12, (12, 12), 0),
         ((5, 5), 16, (9, 11), ((0, 1), (1, 0))),
         ((3, 3), 96, (6, 6), 0),
-        ((7,), 64, (14,), 0),
+        ((5,), 160, (8,), 0),
     ],
 )
 def test_winograds_adjoint_gives_the_direct_gradients(
