@@ -14,6 +14,7 @@ from canter.formula.expr import Expr, leaf, steady_parts, substitute_all
 from canter.kernels.cursor import Cursor, Reader, Site, along
 from canter.kernels.nest import BANDS, TOTAL, Access, Axis, Indexed, indexed
 from canter.kernels.tiling import JOINING_AHEAD, operation_count
+from canter.kernels.totals import Jobs
 
 _BRIEF_OPERATIONS = 7
 _UNROLLED_OPERATIONS = 40
@@ -55,18 +56,28 @@ class Finishing:
         indices = [value.index for value in self.nest.finishing]
         return cursor.following([*indices, along(self.tiling.vector), self.parked.index])
 
-    def prefetch(self, cursor: Cursor) -> None:
-        """Claim the lines that will be written: from the outer caches, or from another core."""
-        nest, tiling, vector = self.nest, self.tiling, self.tiling.vector
-        targets = [access for access, _ in nest.stores if access.index.stride(vector) == 1]
-        size = sum(access.index.footprint for access in targets) * nest.dtype.itemsize
+    def prefetches(self, cursor: Cursor) -> Jobs | None:
+        """Claiming the lines that will be written: from the outer caches, or from another core.
+
+        Those from afar would hold up the totals' own loads, and so come a row at a time.
+        """
+        nest, tiling, vector, target = self.nest, self.tiling, self.tiling.vector, self.k.target
+        stores = [access for access, _ in nest.stores if access.index.stride(vector) == 1]
+        size = sum(access.index.footprint for access in stores) * nest.dtype.itemsize
         ahead = JOINING_AHEAD * tiling.lanes if nest.joins_parts else 0
-        if nest.serial or size < self.k.target.first_cache // 2:
-            return
-        with self._loops(self._following(cursor), {}, 4) as cursors:
-            reader = self.site.reader(vector)
-            for here, access in itertools.product(cursors, targets):
-                reader.view(access, here).at(ahead).prefetch(writing=True)
+        if nest.serial or size < target.first_cache // 2:
+            return None
+
+        def claim(cursor: Cursor, axes: list[Axis]) -> None:
+            with self._loops(self._following(cursor), {}, 4, axes) as cursors:
+                reader = self.site.reader(vector)
+                for here, access in itertools.product(cursors, stores):
+                    reader.view(access, here).at(ahead).prefetch(writing=True)
+
+        if size < 2 * target.second_cache or self.axes[1:] != [vector]:
+            return Jobs(1, lambda _: claim(cursor, self.axes))
+        row = self.axes[0]
+        return Jobs(tiling.block[row], lambda n: claim(cursor.moved(row, n), [vector]))
 
     def takes_registers(self, repeated: dict[Axis, Value]) -> bool:
         """Whether the block can be finished with no loop, in about the code that parking takes."""
@@ -80,7 +91,7 @@ class Finishing:
             room = _INTERLEAVED_OPERATIONS // max(len(self.nest.stores) // 2, 1)
             copies = max(copies, min(room // self.operations, 4))
         skipped = repeated if self.in_place else {}
-        with self._loops(self._following(cursor), skipped, copies) as cursors:
+        with self._loops(self._following(cursor), skipped, copies, self.axes) as cursors:
             reader = self.site.reader(self.tiling.vector)
             for group in [[here] for here in cursors] if held or self.nest.serial else [cursors]:
                 # Along serial axes, one point reads what the one before has stored.
@@ -88,11 +99,11 @@ class Finishing:
 
     @contextmanager
     def _loops(
-        self, cursor: Cursor, skipped: dict[Axis, Value], copies: int
+        self, cursor: Cursor, skipped: dict[Axis, Value], copies: int, axes: list[Axis]
     ) -> Iterator[list[Cursor]]:
         """Loop over the block, at most `copies` points at a time."""
         tiling, together = self.tiling, {}
-        for axis in reversed(self.axes):
+        for axis in reversed(axes):
             length = tiling.block[axis]
             if self.in_place:
                 fitting = [n for n in range(1, copies + 1) if length % n == 0]
@@ -101,13 +112,13 @@ class Finishing:
                 together[axis] = -(-length // -(-length // copies))
             copies //= together[axis]
         with ExitStack() as loops:
-            for axis in (axis for axis in self.axes if together[axis] < tiling.block[axis]):
+            for axis in (axis for axis in axes if together[axis] < tiling.block[axis]):
                 length, step = tiling.block[axis], together[axis]
                 place = loops.enter_context(self.k.loop(skipped.get(axis, 0), length, step))
                 place = place.at_most(length - step) if length % step else place
                 cursor = cursor.moved(axis, place * tiling.step(axis))
-            ranges = (range(0, together[a] * tiling.step(a), tiling.step(a)) for a in self.axes)
-            yield [cursor.shifted(dict(zip(self.axes, p))) for p in itertools.product(*ranges)]
+            ranges = (range(0, together[a] * tiling.step(a), tiling.step(a)) for a in axes)
+            yield [cursor.shifted(dict(zip(axes, p))) for p in itertools.product(*ranges)]
 
     def _store(self, reader: Reader, cursors: list[Cursor]) -> None:
         for (access, ahead), cursor in itertools.product(self._scattered(), cursors):

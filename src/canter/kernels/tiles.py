@@ -41,8 +41,8 @@ class Tiled:
         with _blocks(site) as (origin, repeated):
             cursor, held = start.shifted(origin), {}
             if nest.reduced:
-                finishing.prefetch(cursor)
-                held = totals.emit(cursor, park=not finishing.takes_registers(repeated))
+                park = not finishing.takes_registers(repeated)
+                held = totals.emit(cursor, finishing.prefetches(cursor), park)
             finishing.emit(cursor, repeated, held)
 
     def describe(self, target: Target) -> str:

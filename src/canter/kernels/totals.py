@@ -3,9 +3,10 @@
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.codegen.formulas import VectorFormulas, maximum
 from canter.codegen.values import Integer, Value
@@ -19,6 +20,15 @@ from canter.memory import CACHE_LINE
 Point = dict[Axis, int]
 _TURNS_AHEAD = 12
 _RUN = 256
+_STRETCHES, _LEAST_SPREAD = 8, 32
+"""Jobs are done at so many moments, if a total has so many terms."""
+
+
+class Jobs(NamedTuple):
+    """Small ones, to be done while the totals are gathered."""
+
+    number: int
+    emit: Callable[[Value], None]
 
 
 class Totals:
@@ -61,14 +71,20 @@ class Totals:
             self.site.views["parked"] = self.k.stack(size, self.nest.dtype)
         return Access("parked", index)
 
-    def emit(self, cursor: Cursor, park: bool) -> dict[int, Value]:
+    def emit(self, cursor: Cursor, jobs: Jobs | None, park: bool) -> dict[int, Value]:
         """Gives the totals that are left in registers, by their place in `parked`."""
         lanes = along(self.tiling.lane), along(self.tiling.vector)
         cursor = cursor.following([*self.indices, *lanes])
+        depth = math.prod(axis.size for axis in self.order)
+        if jobs and (self.across or jobs.number == 1 or not _LEAST_SPREAD <= depth <= 4 * _RUN):
+            with self.k.loop(0, jobs.number) as number:
+                jobs.emit(number)
+            jobs = None
         if self.across:
             self._add_up_lanes(cursor)
             return {}
-        totals = dict(zip(map(self._place, self.points), self._tile(cursor)))
+        values = self._tile_with(jobs, cursor) if jobs else self._tile(cursor)
+        totals = dict(zip(map(self._place, self.points), values))
         for place, total in totals.items() if park else ():
             self.site.views["parked"].at(place).store(total)
         return {} if park else totals
@@ -94,6 +110,25 @@ class Totals:
     def _tile(self, cursor: Cursor) -> list[Value]:
         """The total of each point of the tile at `cursor`, still spread over the lanes."""
         return self._sweep(self.order, cursor, self._empty())
+
+    def _tile_with(self, jobs: Jobs, cursor: Cursor) -> list[Value]:
+        """The same in stretches, each of which starts with some of the jobs."""
+        k, (axis, *inner) = self.k, self.order
+        count = self.site.call.context[axis.limit] if axis.limit else k.value(axis.size)
+        stretches = count.at_most(_STRETCHES) if axis.limit else min(axis.size, _STRETCHES)
+
+        def stretch(number: Value, totals: list[Value]) -> list[Value]:
+            ends = number, number + 1
+            with k.loop(*(end * jobs.number // stretches for end in ends)) as job:
+                jobs.emit(job)
+            first, stop = (end * count // stretches for end in ends)
+
+            def turn(n: Value, totals: list[Value]) -> list[Value]:
+                return self._sweep(inner, cursor.moved(axis, first + n), totals)
+
+            return k.fold(stop - first, totals, turn, positive=True)
+
+        return k.fold(stretches, self._empty(), stretch, axis.limit is not Context.PANELS)
 
     def _empty(self) -> list[Value]:
         start = 0 if self.nest.combine == "add" else -math.inf
