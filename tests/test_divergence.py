@@ -76,6 +76,14 @@ def test_a_fit_of_one_step_is_judged_by_its_result():
     assert net[0].weight == 101
 
 
+def test_the_last_of_many_steps_is_judged_too():
+    net = line(1, np.float32)
+    optimizer = ct.Descent(lambda step: 1e4 if step == 19 else 0.001)
+    with pytest.raises(ct.DivergenceError, match="epoch 20"):
+        net.fit([1.0], [0.0], loss=ct.mse, optimizer=optimizer, epochs=20)
+    assert 0.9 < net[0].weight <= 1
+
+
 def test_outliers_and_large_units_are_no_divergence():
     y = np.zeros(400)
     y[-1] = 1e9

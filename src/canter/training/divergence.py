@@ -7,6 +7,7 @@ import numpy as np
 
 from canter.functions.loss import Loss
 from canter.optimizers.base import Optimizer
+from canter.parameter import Parameter
 from canter.schedules import rates
 from canter.training.scoring import score
 from canter.training.sources import Source, Stretch
@@ -17,7 +18,7 @@ _BLOW_UP = 1e6
 _BLOWN_AT_THE_END = 1e3
 """The same for the weights that a `fit` ends with, which have no chance to recover."""
 _LEAP = 10
-"""Weights that grow by this factor in one step are worth a look at the loss."""
+"""Weights that end above this, and this many times those of a good state, are worth a look."""
 _SNAPSHOT_SECONDS = 0.25
 _SNAPSHOT_SHARE = 0.01
 _SNAPSHOT_GROWTH = 1.5
@@ -91,20 +92,21 @@ class Watch:
 
     def check_result(self, losses: list[float]) -> None:
         """At the end of a `fit` whose epochs had these losses."""
-        self.check_weights(len(losses))
-        trained = self._source.first_loss is not None
-        suspicious = trained and (self._exceeds(losses[-1], _BLOWN_AT_THE_END) or self._leapt())
+        network = self._call.network
+        parameters = network.programs().parameters(network, trainable=True)
+        large = [p for p in parameters if np.count_nonzero(abs(p.array) <= _LEAP) < p.array.size]
+        if large:
+            self.check_weights(len(losses))
+        if self._source.first_loss is None:
+            return
+        suspicious = self._exceeds(losses[-1], _BLOWN_AT_THE_END) or any(map(self._leapt, large))
         if suspicious and self._exceeds(self._present_loss(), _BLOWN_AT_THE_END):
             raise Diverged(len(losses))
 
-    def _leapt(self) -> bool:
-        """After a single step, no loss has seen the update, so the weights have to tell."""
-        start = self._good
-        return self._call.network.standing.steps == start.standing.steps + 1 and any(
-            abs(parameter.array).max() > _LEAP * max(abs(before).max(), 1)
-            for parameter, before in start.arrays.items()
-            if parameter.learned
-        )
+    def _leapt(self, parameter: Parameter) -> bool:
+        """No loss has seen the last update, so the weights have to tell."""
+        before = self._good.arrays.get(parameter, 0)
+        return parameter.learned and abs(parameter.array).max() > _LEAP * np.abs(before).max()
 
     def _exceeds(self, loss: float, factor: float) -> bool:
         """Outliers can dwarf the first batch's loss, so a whole pass has the last word."""
