@@ -13,7 +13,11 @@ from canter.optimizers.base import OPTIMIZERS
 pytestmark = pytest.mark.usefixtures("use_threads")
 
 
-@pytest.mark.parametrize("seed", range(30))
+LIKE_TERMS = 10174
+"""This seed sums thousands of rows of booleans, whose rounding errors all lean one way."""
+
+
+@pytest.mark.parametrize("seed", [*range(30), LIKE_TERMS])
 def test_a_drawn_network_agrees_with_the_reference(seed):
     case = Case(seed)
     assert differential.compare(case), case

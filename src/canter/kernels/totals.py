@@ -19,7 +19,8 @@ from canter.memory import CACHE_LINE
 
 Point = dict[Axis, int]
 _TURNS_AHEAD = 12
-_RUN = 256
+_RUN, _LONG = 256, 512
+"""Sums of more terms than the second number are taken in runs of the first."""
 _STRETCHES, _LEAST_SPREAD = 8, 32
 """Jobs are done at so many moments, if a total has so many terms."""
 
@@ -76,7 +77,7 @@ class Totals:
         lanes = along(self.tiling.lane), along(self.tiling.vector)
         cursor = cursor.following([*self.indices, *lanes])
         depth = math.prod(axis.size for axis in self.order)
-        if jobs and (self.across or jobs.number == 1 or not _LEAST_SPREAD <= depth <= 4 * _RUN):
+        if jobs and (self.across or jobs.number == 1 or not _LEAST_SPREAD <= depth <= _LONG):
             with self.k.loop(0, jobs.number) as number:
                 jobs.emit(number)
             jobs = None
@@ -143,7 +144,7 @@ class Totals:
             math.prod(axis.size // self._step(axis) for axis in part)
             for part in (self.order, axes[1:], axes)
         )
-        return _RUN // max(inner, 1) if depth > 4 * _RUN and inner <= _RUN < here else None
+        return _RUN // max(inner, 1) if depth > _LONG and inner <= _RUN < here else None
 
     def _sweep(self, axes: list[Axis], cursor: Cursor, totals: list[Value]) -> list[Value]:
         if not axes:
