@@ -54,6 +54,8 @@ class Tiles:
             most = 8 if sum(taps > 1 for taps in kernel) == 1 else 6
             choices = (
                 [n - taps + 1 for n in POINTS if taps <= n <= min(most, taps + 4)]
+                if taps > 1
+                else [1]  # longer tiles would save nothing, and sliding taps step row by row
                 for taps in kernel
             )
             yield from (cls(kernel, sizes, tile, slide) for tile in itertools.product(*choices))
