@@ -186,6 +186,8 @@ BAD = {
     "complex": [[1j, 2]],
     "no real number at row 0, column 0: 1j": np.array([[1j, 2]], object),
     "dates": np.array([["2020-01-01", "2020-01-02"]], "M8[D]"),
+    "Date\\) in column 'b'": pl.DataFrame({"a": [1.5], "b": pl.Series([1]).cast(pl.Date)}),
+    "Duration.* in column 'a'": pl.DataFrame({"a": pl.Series([1]).cast(pl.Duration), "b": [1]}),
     "records": np.zeros(2, "f4,f4"),
     "masked values, the first at row 0, column 1": np.ma.masked_equal(TABLE, 1),
     "masked values, the first at row 1, column 0": list(np.ma.masked_equal([[0, 0], [1, 0]], 1)),

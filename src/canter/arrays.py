@@ -34,6 +34,12 @@ def _unwrapped(data: Any, name: str) -> Array:
         raise TypeError(f"{name} is None, but must be an array of numbers.")
     if hasattr(data, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray(), or use canter.sklearn.")
+    if hasattr(type(data), "get_columns"):  # beside numbers, polars gives dates as bare counts
+        for column in (column for column in data.get_columns() if column.dtype.is_temporal()):
+            raise TypeError(
+                f"{name} holds dates or times ({column.dtype}) in column {column.name!r}, "
+                "but must hold real numbers. Convert or encode it first."
+            )
     if isinstance(data, list | tuple) and any(map(_is_masked, data)):
         data = np.ma.array(data)  # np.asarray would drop the rows' masks
     if _is_masked(data):
