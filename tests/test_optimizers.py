@@ -184,6 +184,22 @@ def test_a_new_optimizer_starts_afresh_and_one_can_serve_two_networks():
     assert walk(ct.Adam(), [2], net) == [pytest.approx(before - 0.01)]
 
 
+def test_the_count_of_steps_may_be_set_back(tmp_path):
+    fresh, used = (ct.Adam(ct.schedules.cosine(0.01, 3)) for _ in range(2))
+    train(network(), used, 5)
+    twin, net = network(), network()
+    for each, optimizer in [(twin, fresh), (net, used)]:
+        each.step(X, Y, ct.mse, optimizer)
+        each[0].weight, each[0].bias, optimizer.steps = START, [0, 0], 0
+    net.save(tmp_path / "model")
+    wanted = train(twin, fresh, 3)
+    assert not np.allclose(wanted, flat(network().parameters()), atol=0.005)
+    for each in (net, ct.load(tmp_path / "model")):
+        np.testing.assert_array_equal(train(each, each.optimizer, 3), wanted)
+    with pytest.raises(ValueError, match="steps"):
+        used.steps = -1
+
+
 def test_a_lambda_as_rate_never_stops_a_copy(monkeypatch):
     net = network()
     train(net, ct.Adam(lambda step: 0.1 / (1 + step)), 2)

@@ -135,7 +135,7 @@ class Trainer:
         try:
             return self.frame.run(rows, *arrays), self._lines.item(line, 0)
         finally:  # Ctrl-C is raised as soon as native code returns, and its step still counts
-            optimizer.steps += words[_DONE]
+            optimizer.count_steps(words[_DONE])
 
     def stretch(self) -> tuple[int, int]:
         """The most steps for the next native call, and its threads."""

@@ -109,7 +109,8 @@ class Optimizer:
 
     def _start(self) -> None:
         self.lr: Any
-        self.steps: Any = 0
+        vars(self)["steps"] = 0
+        self.steps: Any
         """The updates made so far. Inside `update`, the parameter's own, counting this one."""
         self.memory: dict[Parameter, Memory] = {}
         self.revision = 0
@@ -136,6 +137,9 @@ class Optimizer:
     # Settings
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "steps":  # no parameter may have missed more steps than there were
+            self.settle()
+            return self.rewind(checks.whole(value, name, 0), {})
         if name not in _BOOKKEEPING and not name.startswith("_"):
             value = self._checks.get(name, _plain)(value, name)
             if name not in self._names:
@@ -216,6 +220,10 @@ class Optimizer:
 
     # State
 
+    def count_steps(self, steps: int) -> None:
+        """So many more updates have been made."""
+        vars(self)["steps"] += steps
+
     def settle(self) -> None:
         """Bring each parameter's count of missed steps up to date."""
         for parameter, memory in self.memory.items():
@@ -225,7 +233,7 @@ class Optimizer:
 
     def rewind(self, steps: int, missed: dict[Parameter, int]) -> None:
         """Put the counts back to what they once were."""
-        self.steps = self._settled = steps
+        vars(self)["steps"] = self._settled = steps
         self.revision += 1
         for parameter, memory in self.memory.items():
             memory.missed = missed.get(parameter, min(memory.missed, steps))

@@ -109,7 +109,7 @@ class Source(ABC):
         finally:  # Ctrl-C is raised as soon as native code returns, and its steps still count
             taken = trainer.frame.words[_DONE]
             standing.steps += taken
-            optimizer.steps += taken
+            optimizer.count_steps(taken)
             self._count(losses[:taken])
         if done < 0:
             blame(trainer.program, data, self.network.dtype)
