@@ -84,6 +84,19 @@ def test_the_last_of_many_steps_is_judged_too():
     assert 0.9 < net[0].weight <= 1
 
 
+@pytest.mark.parametrize("patience", [None, 9])
+def test_a_layer_from_a_callback_goes_back_too(patience):
+    def grow(net, history):
+        if history.epochs == 3:
+            net.add_layer(ct.Dense(None, 1, set_w=[[2]], set_b=None))
+            net.optimizer.lr = 100
+
+    net, options = line(1), {"optimizer": ct.Descent(0), "patience": patience, "callbacks": [grow]}
+    with pytest.raises(ct.DivergenceError, match="end of epoch 3"):
+        net.fit([1.0], [0.0], loss=ct.mse, **options)
+    assert (net[0].weight, net[1].weight) == (1, 2)
+
+
 def test_outliers_and_large_units_are_no_divergence():
     y = np.zeros(400)
     y[-1] = 1e9

@@ -125,6 +125,27 @@ def test_the_best_state_is_all_of_that_epoch(thaws):
     assert bits(net) == bits(twin)
 
 
+@pytest.mark.parametrize("inputs", [8, None])
+def test_the_best_epoch_is_one_of_the_layers_that_a_callback_has_left(inputs):
+    def replace(net, history):
+        if history.epochs == 5:
+            net[1] = ct.Dense(inputs, 3, set_b=[9, 0, 0])
+
+    net = plain()
+    history = net.fit(X, Y, epochs=7, validation=HELD, patience=9, callbacks=[replace], **CLASSIFY)
+    assert history.best_epoch == 6
+    assert net.evaluate(*HELD)["loss"] == history["val_loss"][6] > history["val_loss"][4]
+
+
+def test_new_layers_without_weights_leave_the_best_epoch():
+    def replace(net, history):
+        net[2] = ct.Dropout(0.25)
+
+    options = {"optimizer": ct.Descent(0), "validation": HELD, "patience": 2, **CLASSIFY}
+    history = plain().add_layer(ct.Dropout(0.25)).fit(X, Y, callbacks=[replace], **options)
+    assert (history.epochs, history.best_epoch) == (3, 0)
+
+
 def test_patience_without_validation_follows_the_training_loss():
     assert line(1).fit([1.0], [0.0], loss=ct.mae, optimizer=ct.Descent(0), patience=2).epochs == 3
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from canter.compiled.data import Data, DataError
 from canter.metrics import Reading
+from canter.parameter import Parameter
 from canter.training import starting
 from canter.training.company import company_of
 from canter.training.divergence import Diverged, Watch
@@ -135,20 +136,20 @@ class _Loop:
         return state.history
 
     def _train(self, progress: Progress) -> None:
-        state, source, watch, checkpoint = self.state, self.source, self.watch, self.checkpoint
+        state, source, checkpoint = self.state, self.source, self.checkpoint
         losses, epochs, standing = state.history["loss"], self.options.epochs, source.standing
         while len(losses) < epochs and not state.stopped:
-            watch.keep(len(losses))
+            self.watch.keep(len(losses))
             stretch = source.advance(epochs - len(losses))
-            watch.observe(stretch, len(losses))
+            self.watch.observe(stretch, len(losses))
             if ended := stretch.epoch_losses:
                 self._end_epochs(ended, progress)
             if progress.shown:
                 progress.show(standing.place, source.steps, stretch.loss, stretch.rows)
             if checkpoint and (ended or source.resumable) and checkpoint.is_due(bool(ended)):
-                watch.check_weights(len(losses) + (not ended))
+                self.watch.check_weights(len(losses) + (not ended))
                 checkpoint.write(state)
-        watch.check_result(losses)
+        self.watch.check_result(losses)
         last = Snapshot.take(self.call) if checkpoint and state.best else None
         self._restore_best()
         if checkpoint:
@@ -172,11 +173,22 @@ class _Loop:
 
     def _call_back(self) -> bool:
         """Tells whether a callback asks to stop."""
-        stop = False
+        network, stop = self.network, False
+        layers, weights = network.walk(), network.programs().parameters(network, trainable=False)
         for callback in self.options.callbacks:
-            answer = callback(self.network, self.state.history)
+            answer = callback(network, self.state.history)
             stop = stop or answer is True or answer is np.True_
+        if network.walk() != layers:
+            self._forget_snapshots_unless(weights)
         return stop
+
+    def _forget_snapshots_unless(self, weights: list[Parameter]) -> None:
+        """Unless the network still has just these: else they would put back only a part of it."""
+        network = self.network
+        network.programs().output_shape(network, self.source.example().x.shape[1:])  # infers sizes
+        if network.programs().parameters(network, trainable=False) != weights:
+            self.state.best = self.state.history.best_epoch = None
+            self.watch = Watch(self.source, Snapshot.take(self.call))
 
     def _scores(self) -> Mapping[str, float]:
         network, metrics, loss = self.network, self.options.metrics, self.objective.loss
