@@ -313,6 +313,14 @@ def test_callbacks_may_predict_and_save_without_disturbing_training(tmp_path):
     assert bits(net) == bits(twin) == bits(loaded)
 
 
+def test_a_callback_may_replace_the_lists_of_the_history():
+    def tidy(net, history):
+        history.update({name: [round(v, 3) for v in values] for name, values in history.items()})
+        return history.epochs > 5
+
+    assert plain().fit(X, Y, epochs=3, callbacks=[tidy], **CLASSIFY).epochs == 3
+
+
 def test_an_error_in_a_callback_keeps_what_was_learned():
     net, twin = plain(), plain()
     with pytest.raises(ValueError, match="literal"):

@@ -144,6 +144,7 @@ class _Loop:
             self.watch.observe(stretch, len(losses))
             if ended := stretch.epoch_losses:
                 self._end_epochs(ended, progress)
+                losses = state.history["loss"]  # a callback may have put another list there
             if progress.shown:
                 progress.show(standing.place, source.steps, stretch.loss, stretch.rows)
             if checkpoint and (ended or source.resumable) and checkpoint.is_due(bool(ended)):
