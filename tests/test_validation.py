@@ -190,6 +190,16 @@ def test_the_threshold_of_one_output_follows_the_link(activation, loss, y):
     )
 
 
+def test_a_metric_cannot_change_the_callers_targets():
+    def spoil(y, outputs):
+        y[:], outputs[:] = 0, 7
+        return 0
+
+    y = np.array([1.0, 5.0])
+    scores = line().fit([1.0, 1.0], y, loss=ct.mae, epochs=2, metrics=[spoil, "mae"])
+    assert (y.tolist(), scores["mae"]) == ([1, 5], pytest.approx(scores["loss"]))
+
+
 def test_a_loss_serves_as_a_metric():
     for net in (plain(), plain().add_layer(ct.softmax)):
         scores = net.evaluate(X, Y, ct.cross_entropy, [ct.cross_entropy])

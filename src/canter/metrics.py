@@ -120,6 +120,7 @@ def _value(metric: Metric, y: Array, outputs: Array, reading: Reading) -> Any:
     if isinstance(metric, Loss):  # which takes the outputs first
         linked = metric.link and metric.reads_logits and reading.ends_in(metric.link.name)
         return (metric.with_settings(from_logits=False) if linked else metric)(outputs, y)
+    y, outputs = y.copy(), outputs.copy()  # the function may write to them
     has_channels = reading.layout != "BHWC" or y.ndim == outputs.ndim
     given = from_batch_first(y, reading.layout) if has_channels else y
     return metric(given, from_batch_first(outputs, reading.layout))

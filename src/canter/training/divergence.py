@@ -105,8 +105,12 @@ class Watch:
 
     def _leapt(self, parameter: Parameter) -> bool:
         """No loss has seen the last update, so the weights have to tell."""
+        if not parameter.learned or (
+            parameter in self._good.pristine and len(parameter.shape) == 1
+        ):
+            return False  # a bias may have been set to the targets' mean since
         before = self._good.arrays.get(parameter, 0)
-        return parameter.learned and abs(parameter.array).max() > _LEAP * np.abs(before).max()
+        return bool(abs(parameter.array).max() > _LEAP * np.abs(before).max())
 
     def _exceeds(self, loss: float, factor: float) -> bool:
         """Outliers can dwarf the first batch's loss, so a whole pass has the last word."""

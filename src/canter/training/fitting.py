@@ -175,11 +175,12 @@ class _Loop:
     def _call_back(self) -> bool:
         """Tells whether a callback asks to stop."""
         network, stop = self.network, False
-        layers, weights = network.walk(), network.programs().parameters(network, trainable=False)
+        programs = network.programs()
+        weights = programs.parameters(network, trainable=False)
         for callback in self.options.callbacks:
             answer = callback(network, self.state.history)
             stop = stop or answer is True or answer is np.True_
-        if network.walk() != layers:
+        if network.programs() is not programs:
             self._forget_snapshots_unless(weights)
         return stop
 
