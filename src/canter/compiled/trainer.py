@@ -86,7 +86,7 @@ class Trainer:
             self.revision = optimizer.revision
         return True
 
-    def table(self, optimizer: Optimizer, objective: Objective, count: int) -> Array:
+    def _table(self, optimizer: Optimizer, objective: Objective, count: int) -> Array:
         """A line for each of the next `count` steps: room for its loss, and its settings."""
         steps = np.arange(optimizer.steps, optimizer.steps + count)
         values: dict[Any, Any] = {("setting", k): v for k, v in optimizer.numbers().items()}
@@ -98,7 +98,8 @@ class Trainer:
                 f"but {optimizer.lr} gave {np.min(lr)}."
             )
         columns = self.settings.columns
-        table = np.empty((count, 1 + len(columns)))
+        # Fresh pages would cost more than filling them does.
+        table = self._lines if len(self._lines) == count else np.empty((count, 1 + len(columns)))
         for clock in dict.fromkeys(clock for _, clock in columns):
             if clock:
                 values["steps"] = steps + (1 - optimizer.memory[clock].missed)
@@ -115,7 +116,8 @@ class Trainer:
             return line
         steady = unchanged and _is_foreseeable(optimizer.lr)
         ahead = min(8 * len(self._lines), 4096) if steady else 0
-        self._lines = self.table(optimizer, objective, max(count, ahead))
+        self._lines_for = None  # until they are all written
+        self._lines = self._table(optimizer, objective, max(count, ahead))
         self._lines_from, self._lines_address = optimizer.steps, address_of(self._lines)
         self._lines_for = self.revision, objective.penalty
         return 0

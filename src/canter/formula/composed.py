@@ -17,8 +17,15 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 def sine_ratio(sine: Any, angle: Any) -> Any:
     """`sine / angle`, where `sine` is the sine of `angle`: smooth through 0."""
+    top, bottom = sine_ratio_parts(sine, angle)
+    return top / bottom
+
+
+def sine_ratio_parts(sine: Any, angle: Any) -> tuple[Any, Any]:
+    """Its numerator and denominator, for formulas that divide only once."""
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7))]
-    return np.where(abs(angle) < 0.5, polynomial(angle * angle, series), sine / angle)
+    near = abs(angle) < 0.5
+    return np.where(near, polynomial(angle * angle, series), sine), np.where(near, 1, angle)
 
 
 def _arctan(x: Any) -> Any:

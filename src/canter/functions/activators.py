@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from canter import checks
-from canter.formula.composed import polynomial, sine_ratio
+from canter.formula.composed import polynomial, sine_ratio, sine_ratio_parts
 from canter.formula.tracing import Formula, call, gate
 from canter.functions import activator as base
 from canter.functions.activator import Activator, BiasStart, activator
@@ -293,8 +293,9 @@ def dsu(x: Formula) -> Any:
     """(π / 2)(s(x − π) − s(x + π)), with s(t) = sin t / t"""
     # The difference in closed form, which does not cancel far from 0.
     sign = np.where(x < 0, -1, 1)  # unlike abs, it leaves a slope at 0
-    nearer = sine_ratio(-sign * np.sin(x), sign * x - math.pi)
-    return np.where(abs(x) == math.inf, 0, sign * nearer * (math.pi**2 / (sign * x + math.pi)))
+    gap, far = math.pi - sign * x, math.pi + sign * x
+    top, bottom = sine_ratio_parts(sign * np.sin(x), gap)
+    return np.where(abs(x) == math.inf, 0, math.pi**2 * sign * top / (bottom * far))
 
 
 rrelu, prelu, softmax = RReLU, PReLU, Softmax()
