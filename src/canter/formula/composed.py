@@ -23,8 +23,8 @@ def sine_ratio(sine: Any, angle: Any) -> Any:
 
 def sine_ratio_parts(sine: Any, angle: Any) -> tuple[Any, Any]:
     """Its numerator and denominator, for formulas that divide only once."""
-    series = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(7))]
-    near = abs(angle) < 0.5
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(6))]
+    near = abs(angle) < 0.4
     return np.where(near, polynomial(angle * angle, series), sine), np.where(near, 1, angle)
 
 

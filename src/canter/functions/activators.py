@@ -292,10 +292,9 @@ def ssu(x: Formula) -> Any:
 def dsu(x: Formula) -> Any:
     """(π / 2)(s(x − π) − s(x + π)), with s(t) = sin t / t"""
     # The difference in closed form, which does not cancel far from 0.
-    sign = np.where(x < 0, -1, 1)  # unlike abs, it leaves a slope at 0
-    gap, far = math.pi - sign * x, math.pi + sign * x
-    top, bottom = sine_ratio_parts(sign * np.sin(x), gap)
-    return np.where(abs(x) == math.inf, 0, math.pi**2 * sign * top / (bottom * far))
+    pi = np.where(x < 0, -math.pi, math.pi)  # the nearer of the two
+    top, bottom = sine_ratio_parts(np.sin(x), pi - x)
+    return np.where(abs(x) == math.inf, 0, math.pi**2 * top / (bottom * (pi + x)))
 
 
 rrelu, prelu, softmax = RReLU, PReLU, Softmax()

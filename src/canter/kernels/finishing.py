@@ -19,7 +19,7 @@ from canter.kernels.totals import Jobs
 _BRIEF_OPERATIONS = 7
 _UNROLLED_OPERATIONS = 40
 """Short formulas are unrolled up to this size: more costs compile time and gains nothing."""
-_INTERLEAVED_OPERATIONS = 400
+_INTERLEAVED_OPERATIONS = 700
 """Long ones run side by side up to this size, or the core would wait for each one's results."""
 
 
