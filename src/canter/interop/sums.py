@@ -13,6 +13,7 @@ MPI = require("mpi4py.MPI", "mpi")
 
 _MOST_NEIGHBOURS = 4
 """Each reads what all the others have written, so for more ranks MPI's own sum moves less."""
+_LEAST_SHARED_BYTES = 1 << 14
 _PIECE_BYTES = 1 << 18
 """Arrays pass through shared memory in pieces, which stay in the cache and need little of it."""
 
@@ -38,7 +39,7 @@ class Sums:
 
     @np.errstate(all="ignore")
     def add(self, array: Array) -> None:
-        if self._window is None:
+        if self._window is None or array.nbytes < _LEAST_SHARED_BYTES:
             self._comm.Allreduce(MPI.IN_PLACE, array)
             return
         length = _PIECE_BYTES // array.itemsize
