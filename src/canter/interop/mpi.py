@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -121,7 +122,7 @@ class Ranks(Company):
 
     def _abort(self, error: BaseException) -> NoReturn:
         traceback.print_exception(error)
-        sys.stderr.flush()
+        _let_the_report_out()
         self._given.Abort(1)
         raise error
 
@@ -222,6 +223,12 @@ def _deferring_signals(waiting: list[Callable[[], Any]]) -> Iterator[None]:
             waiting.pop(0)()
 
 
+def _let_the_report_out() -> None:
+    """Once a job is aborted, the launcher drops the output that it has not yet passed on."""
+    sys.stderr.flush()
+    time.sleep(0.5)
+
+
 @cache
 def _end_job_on_uncaught_error() -> None:
     """Python would otherwise wait at its exit for ranks that are waiting for this one."""
@@ -229,6 +236,7 @@ def _end_job_on_uncaught_error() -> None:
 
     def report_and_abort(kind: Any, error: BaseException, trace: Any) -> None:
         report(kind, error, trace)
+        _let_the_report_out()
         require("mpi4py.run", "mpi").set_abort_status(1)
 
     sys.excepthook = report_and_abort
