@@ -57,8 +57,8 @@ def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
     lanes, order = target.lanes(graph.dtype), graph.nodes()
     size, shards = (rows, 1) if _is_coupled(order) else _cut(_Load.of(order), rows, graph, target)
     windows = (node.window for node in order if isinstance(node, nodes.Product | nodes.Pool))
-    # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
     vectors = -(-size // lanes)
+    # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
     images = any(window.kernel for window in windows)
     widths = [1] if images else [4, 2, 3, 1, *[vectors] * (4 < vectors <= _WIDEST_PANEL)]
 

@@ -39,10 +39,10 @@ class Builder(Worklist):
         self.margins: dict[Node, Padding] = {}
         """The zeros that a node's readers would like to find around it."""
         self.spectra: dict[Hashable, Layout] = {}
-        """Images that Winograd's method has transformed whole, for the gradients to use again."""
-        self.feeds: dict[Node, Feed] = {}
+        """What Winograd's method has transformed whole, for the gradients to use again."""
         self.tilings: dict[Node, Shape] = {}
         """For a result of that method, the shape of its tiles."""
+        self.feeds: dict[Node, Feed] = {}
         self.by_columns: set[Node] = set()
         """Fed nodes of which each thread reads some columns, and not some rows."""
         self.feeding: list[Task] = []
@@ -105,6 +105,14 @@ class Builder(Worklist):
                 self._copies[node, padding] = self.copy(layout, frame)
             layout = self._copies[node, padding]
         return layout.widened(padding)
+
+    def start_from_zero(self, node: Node, margins: Padding) -> Layout:
+        """Clear memory for a node that is added up in place. Gives it with its `margins`."""
+        sizes = (size + sum(pair) for size, pair in zip(node.shape[1:], margins))
+        whole = self.allocate((node.shape[0], *sizes), node.batched)
+        self.layouts[node] = whole.widened(tuple((-a, -z) for a, z in margins))
+        self.clear(whole, self.phase(node.batched, self.ready(node.inputs)))
+        return whole
 
     def rows(self, node: Node) -> Layout:
         """`node` with each sample in one piece."""

@@ -204,9 +204,7 @@ def hand_out(
     b: Builder, node: nodes.Node, window: Window, axes: tuple[Axis, ...], sliding: Sliding
 ) -> Stage:
     """A stage in which each window adds to the inputs that it covers, which start from zero."""
-    whole = b.allocate((node.shape[0], *window.padded(node.shape[1:])), node.batched)
-    b.layouts[node] = whole.widened(tuple((-a, -z) for a, z in window.padding))
-    b.clear(whole, b.phase(node.batched, b.ready(node.inputs)))
+    b.start_from_zero(node, window.padding)
     stage = b.stage(node)
     stage.axes, stage.shape = b.loops(axes, node.batched), None
     stage.serial = sliding.places + sliding.taps

@@ -65,10 +65,7 @@ def hand_back(b: Builder, node: nodes.InputGradient, tiles: Tiles) -> None:
     term = apply("mul", b.element(changes, _at(point, made, *tiles.axes)), factor)
     b.add_to(stage, mixed, stage.loop([made], term), where)
 
-    margins = tiles.margins(node.of.window.padding)
-    whole = b.allocate((read.size, *np.add(node.shape[1:], np.sum(margins, 1)).tolist()), True)
-    b.layouts[node] = whole.widened(tuple((-a, -z) for a, z in margins))
-    b.clear(whole)
+    whole = b.start_from_zero(node, tiles.margins(node.of.window.padding))
     adjoint = [matrix.T for matrix in tiles.matrices("input")]
     values = _points(b, mixed, [read, *tiles.input_axes], adjoint)
     stage = b.nest("hand back", b.loops([read, *tiles.input_axes]))
@@ -172,7 +169,10 @@ def _transform_weights(
     b: Builder, tiles: Tiles, weight: Layout, axes: list[Axis], flipped: bool
 ) -> Expr:
     point, slide, *pair = axes
-    target = b.allocate(tuple(axis.size for axis in axes), False)
+    key = weight, tiles.kernel, tiles.tile, flipped
+    if kept := b.spectra.get(key):
+        return b.element(kept, _at(*axes))
+    b.spectra[key] = target = b.allocate(tuple(axis.size for axis in axes), False)
     taps, share = _kernel_share(b, tiles, point, flipped)
     row = Index.of(slide) * -1 + (slide.size - 1) if flipped else Index.of(slide)
     tap = b.element(weight, [*_at(*pair), row + Index.of(taps[0]), *_at(*taps[1:])])
