@@ -45,6 +45,8 @@ def plan_for(graph: Graph, forms: Mapping[int, Form], rows: int) -> Plan:
     target = targets.current()
     key = (structure(graph), *forms.items(), rows, target)
     with LOCK:
+        if key in _plans:  # one that is in use is the last to give way
+            _plans[key] = _plans.pop(key)
         return remembered(
             _plans, key, lambda: Plan(lower_graph(graph, forms, rows, target), target), _CAPACITY
         )
