@@ -306,18 +306,30 @@ def test_partial_fit_takes_the_smaller_rate_that_its_error_asks_for(schedule):
 
 
 def test_ctrl_c_is_raised_and_keeps_what_was_learned(monkeypatch):
-    expected = regressor(max_iter=3).fit(X, NUMBERS).predict(X)
-    model, watch = regressor(), Monitor.__call__
+    model, watch = regressor(max_iter=200), Monitor.__call__
 
     def interrupt(monitor, network, history):
         watch(monitor, network, history)
-        if history.epochs == 3:
+        if history.epochs >= 3:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Monitor, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, NUMBERS)
-    assert_array_equal(model.predict(X), expected)
+    monkeypatch.undo()
+    assert 3 <= model.n_iter_ < 200
+    expected = regressor(max_iter=model.n_iter_).fit(X, NUMBERS)
+    assert_array_equal(model.predict(X), expected.predict(X))
+
+
+@pytest.mark.parametrize("patience", [1, 4, 25])
+@pytest.mark.parametrize("solver", [{}, {"solver": "sgd", "learning_rate": "adaptive"}])
+def test_epochs_that_pass_unwatched_end_where_watched_ones_do(patience, solver):
+    settings = solver | {"max_iter": 2000, "tol": 0.003, "n_iter_no_change": patience}
+    quick, watched = (regressor(verbose=v, **settings).fit(X, NUMBERS) for v in (False, True))
+    assert patience < quick.n_iter_ == watched.n_iter_ < 2000
+    assert (quick.loss_curve_, quick.t_) == (watched.loss_curve_, watched.t_)
+    assert_array_equal(quick.predict(X), watched.predict(X))
 
 
 @pytest.mark.parametrize("unit", [1, 1000])

@@ -15,9 +15,8 @@ from canter.codegen.jit import Module
 from canter.kernels.pool import emit_runtime
 from canter.lowering.lower import lower_graph
 from canter.lowering.schedule import schedule
-from canter.runtime import compiler, native
-from canter.runtime.plans import signature
-from canter.runtime.program import Program
+from canter.runtime import compiler, native, plans
+from canter.runtime.plans import Plan, signature
 
 X86 = targets.Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16)
 TARGETS = targets.runnable() | {
@@ -63,7 +62,7 @@ def one_row_in_float64():
 
 
 class Intercepted(Exception):
-    """Carries what `Program.compile` was given."""
+    """Carries what `Plan.of` was given."""
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -73,7 +72,8 @@ def test_a_training_program_is_self_contained(make, name, monkeypatch):
         raise Intercepted(*arguments)
 
     net, x, y, loss = make()
-    monkeypatch.setattr(Program, "compile", intercept)
+    monkeypatch.setattr(Plan, "of", intercept)
+    monkeypatch.setattr(plans, "_plans", {})
     with pytest.raises(Intercepted) as caught:
         net.step(x, y, loss, ct.Adam(clip_norm=1))
     entries = schedule(lower_graph(*caught.value.args, TARGETS[name]), TARGETS[name])

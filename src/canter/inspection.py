@@ -6,10 +6,13 @@ step with these rows as one batch instead, on a copy of the network.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.compiled.data import Data
+from canter.compiled.trainer import Trainer
+from canter.graph.trace import Graph
 from canter.kernels.protocol import Instruction, Job
 from canter.kernels.tiles import Tiled
 from canter.network import Network
@@ -20,38 +23,43 @@ from canter.training import edge
 from canter.training.options import wants_bfloat16
 
 
+class _Subject(NamedTuple):
+    graph: Graph
+    program: Program
+    frame: Frame
+    run: Callable[[], object]
+
+
 def _prepare(
     network: Network, x: Any, y: Any = None, loss: Any = None, precision: str | None = None
-) -> tuple[Program, Frame, Callable[[], object]]:
+) -> _Subject:
     bfloat16 = wants_bfloat16(precision, network.dtype)
     if y is None:
         data = Data(edge.inputs(network, x)[0])
         forward = network.programs().forward(network, data, bfloat16=bfloat16)
         forward.run(data)
-        return forward.program, forward.program.idle[-1], lambda: forward.run(data)
+        program = forward.program
+        return _Subject(forward.graph, program, program.idle[-1], lambda: forward.run(data))
     network = copy.deepcopy(network)
     data, standing = edge.pairs(network, x, y)[0], network.standing
     objective, optimizer = standing.objective_for(loss), standing.optimizer_for(None)
-    rows, arrays = len(data), data.arguments()
-    trainer = network.programs().trainer(
-        network, data, rows, objective, optimizer, bfloat16=bfloat16
-    )
-    return trainer.program, trainer.frame, lambda: trainer.step(optimizer, objective, 0, 0, arrays)
+    step = network.programs().step(network, data, objective, optimizer, bfloat16=bfloat16)
+    trainer = Trainer(step, len(data))
+    run = partial(trainer.step, optimizer, objective, 0, 0, data.arguments())
+    return _Subject(step.graph[0], trainer.program, trainer.frame, run)
 
 
 def graph(network: Network, *data: Any, **options: Any) -> str:
     """The array operations, one a line."""
-    program = _prepare(network, *data, **options)[0]
-    assert program.graph
     return "\n".join(
         f"{node!r} {node.shape} = {getattr(node, 'formula', None) or list(node.inputs)}"
-        for node in program.graph.nodes()
+        for node in _prepare(network, *data, **options).graph.nodes()
     )
 
 
 def code(network: Network, *data: Any, assembly: bool = False, **options: Any) -> str:
     """The kernels' LLVM IR, or their assembly."""
-    program = _prepare(network, *data, **options)[0]
+    program = _prepare(network, *data, **options).program
     module = emit(map(signature, program.plan.functions), program.plan.target)
     return module.assembly() if assembly else str(module)
 
@@ -61,7 +69,7 @@ def profile(network: Network, *data: Any, seconds: float = 0.3, **options: Any) 
 
     Loops are listed by length, with `v` on the one in the vector lanes and `/n` for a tile's size.
     """
-    program, frame, run = _prepare(network, *data, **options)
+    _, program, frame, run = _prepare(network, *data, **options)
     for frame.words[Job.TIMED] in (0, 1):  # the first round warms up
         start, runs = perf_counter(), 0
         while not runs or perf_counter() - start < seconds / 2:

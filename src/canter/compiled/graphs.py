@@ -48,10 +48,10 @@ class Objective:
 class Settings:
     """The numbers that Python works out for each step: formulas of settings and step counts."""
 
-    columns: dict[tuple[Expr, Parameter | None], nodes.Setting] = field(default_factory=dict)
-    """A formula that reads "steps" comes with a parameter whose steps it means."""
+    columns: dict[tuple[Expr, int | None], nodes.Setting] = field(default_factory=dict)
+    """A formula that reads "steps" comes with the place of a parameter whose steps it means."""
 
-    def column(self, formula: Expr, clock: Parameter | None = None) -> Tensor:
+    def column(self, formula: Expr, clock: int | None = None) -> Tensor:
         key = (formula, clock if leaf("steps") in walk(formula) else None)
         fresh = nodes.Setting((), False, (), len(self.columns))
         return Tensor.of(self.columns.setdefault(key, fresh))
@@ -94,13 +94,13 @@ def _sum_of_squares(tensors: Iterable[Any]) -> Any:
 
 def loss_and_gradients(
     objective: Objective,
-    output: Tensor,
+    total: Tensor,
     data: Data,
     parameters: Mapping[str, Parameter],
     settings: Settings,
 ) -> tuple[nodes.Node, dict[str, Tensor]]:
-    """The batch's loss times its number of rows, and the gradients of the loss itself."""
-    total, rows = summed_loss(objective.loss, output, data, objective.scale), ops.row_count()
+    """From the `summed_loss`: the batch's loss times its rows, and the gradients of the loss."""
+    rows = ops.row_count()
     weighted = objective.count_weights and data.weights is not None
     # A batch without weight has no loss either, whatever it is divided by.
     count: Any = ops.batch_sum(row_weights(data)) if weighted else rows
@@ -132,10 +132,8 @@ def add_updates(
         factor: Any = np.minimum(settings.named("clip_norm") / (norm + 1e-6), 1)
         gradients = {key: gradient * factor.stored() for key, gradient in gradients.items()}
     uniform = steady_parts(rule.results, lambda name: name == "steps" or name[0] == "setting")
-    clocks: dict[int, Parameter] = {}
-    for key, parameter in parameters.items():
+    for (key, parameter), clock in zip(parameters.items(), optimizer.clocks(parameters.values())):
         memory = optimizer.memory[parameter]
-        clock = clocks.setdefault(memory.missed, parameter)
         targets = [parameter, *memory.arrays.values()]
         known = {leaf("weight"): parameter.tensor(), leaf("gradient"): gradients[key].stored()}
         known |= {leaf(("state", name)): state.tensor() for name, state in memory.arrays.items()}

@@ -34,6 +34,7 @@ def batch_size(rows: int) -> int:
 class Pass:
     """A program, and what to know of its results."""
 
+    graph: Graph
     program: Program
     dtype: np.dtype[Any]
     rows: int
@@ -44,7 +45,8 @@ class Pass:
     @classmethod
     def compile(cls, graph: Graph, data: Data, rows: int, **notes: Any) -> "Pass":
         program = Program.compile(graph, data.forms(), rows)
-        return cls(program, graph.dtype, rows, graph.output.shape if graph.output else None, notes)
+        shape = graph.output.shape if graph.output else None
+        return cls(graph, program, graph.dtype, rows, shape, notes)
 
     @property
     def stretch(self) -> int:

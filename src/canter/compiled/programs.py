@@ -17,6 +17,7 @@ from canter.compiled.graphs import (
     traced,
 )
 from canter.compiled.passes import Pass, batch_size, forward_size
+from canter.compiled.steps import Step
 from canter.compiled.trainer import Trainer
 from canter.functions.loss import Loss, last_activation
 from canter.graph import nodes, ops
@@ -99,9 +100,10 @@ class Programs:
                     {k: p for k, p in network.state().items() if p.learned},
                     Settings(),
                 )
-                total, gradients = loss_and_gradients(objective, output, data, parameters, settings)
+                total = summed_loss(objective.loss, output, data, objective.scale)
+                loss, gradients = loss_and_gradients(objective, total, data, parameters, settings)
                 return self._with_gradients(
-                    gradients, data, rows, loss=total, settings=len(settings.columns)
+                    gradients, data, rows, loss=loss, settings=len(settings.columns)
                 )
 
         return remembered(self._passes, ("gradients", data.key(), rows, objective.key), make)
@@ -172,7 +174,20 @@ class Programs:
             del trainers[key]
 
         def make() -> Trainer:
-            trace = self.trace(random=True, batch_statistics=True, distributed=distributed)
-            return Trainer(network, trace, data, rows, objective, optimizer, **options)
+            return Trainer(
+                self.step(network, data, objective, optimizer, distributed, **options), rows
+            )
 
         return remembered(trainers, key, make)
+
+    def step(
+        self,
+        network: Layer,
+        data: Data,
+        objective: Objective,
+        optimizer: Optimizer,
+        distributed: bool = False,
+        **options: bool,
+    ) -> Step:
+        trace = self.trace(random=True, batch_statistics=True, distributed=distributed)
+        return Step(network, trace, data, objective, optimizer, **options)

@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from canter.compiled.data import Data
-from canter.compiled.graphs import Objective, Settings, add_updates, loss_and_gradients, traced
+from canter.compiled.graphs import Objective
+from canter.compiled.steps import Step
 from canter.formula.expr import evaluate_all
-from canter.functions.loss import last_activation
-from canter.graph.trace import Graph, Trace
 from canter.kernels.protocol import Job
-from canter.layers.base import Layer
 from canter.memory import Array, address_of
 from canter.optimizers.base import Optimizer
-from canter.parameter import Parameter
 from canter.runtime import cores
-from canter.runtime.program import Frame, Program
+from canter.runtime.program import Frame
 from canter.schedules import Schedule, rates, warmup
 
 _MOST_STEPS = 1 << 14
@@ -27,43 +23,10 @@ _ROWS, _TABLE, _STEP, _SEED, _DONE = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Jo
 class Trainer:
     """For one network, optimizer, objective and form of data. The network's lock guards it."""
 
-    def __init__(
-        self,
-        network: Layer,
-        trace: Trace,
-        data: Data,
-        rows: int,
-        objective: Objective,
-        optimizer: Optimizer,
-        *,
-        outputs: bool = False,
-        bfloat16: bool = False,
-    ) -> None:
-        self.settings, self.rule = Settings(), optimizer.rule()
-        with traced(network, data.x.shape[1:], trace, checked=True) as (_, output):
-            if trace.merges_batch and rows > 1:
-                raise ValueError(
-                    "Flatten(keep_batch=False) cannot be trained on batches. Use Flatten()."
-                )
-            self.parameters = _trainable(network)
-            self.ending, self.shape = last_activation(output)[0], output.shape
-            loss, gradients = loss_and_gradients(
-                objective, output, data, self.parameters, self.settings
-            )
-            optimizer.begin(self.parameters, self.rule.state)
-            add_updates(optimizer, self.rule, self.parameters, gradients, self.settings)
-            graph = Graph(
-                trace.dtype,
-                output.node() if outputs else None,
-                loss,
-                trace.assignments,
-                guarded=True,
-                settings=len(self.settings.columns),
-                distributed=trace.distributed,
-                bfloat16=bfloat16,
-                training=True,
-            )
-        self.program = Program.compile(graph, data.forms(), rows)
+    def __init__(self, step: Step, rows: int) -> None:
+        optimizer, self.rule, self.parameters = step.optimizer, step.rule, step.parameters
+        self.ending, self.shape = step.ending, step.shape
+        self.program, self.settings = step.compile(rows)
         self.frame = Frame(self.program)
         self.step_seconds = self.program.plan.cycles / 2e9
         self.revision, self._structure = optimizer.revision, self._structure_of(optimizer)
@@ -72,8 +35,7 @@ class Trainer:
         self._lines_for: Any = None
 
     def _structure_of(self, optimizer: Optimizer) -> tuple[Any, ...]:
-        missed = [optimizer.memory[parameter].missed for parameter in self.parameters.values()]
-        return optimizer.structure(), list(map(missed.index, missed))
+        return optimizer.structure(), optimizer.clocks(self.parameters.values())
 
     def suits(self, optimizer: Optimizer) -> bool:
         """Get ready for steps with `optimizer`, unless it has changed so much that this cannot."""
@@ -97,13 +59,13 @@ class Trainer:
                 "The learning rate must be finite and not negative, "
                 f"but {optimizer.lr} gave {np.min(lr)}."
             )
-        columns = self.settings.columns
+        columns, parameters = self.settings.columns, list(self.parameters.values())
         # Fresh pages would cost more than filling them does.
         table = self._lines if len(self._lines) == count else np.empty((count, 1 + len(columns)))
         for clock in dict.fromkeys(clock for _, clock in columns):
-            if clock:
-                values["steps"] = steps + (1 - optimizer.memory[clock].missed)
-            formulas = [formula for formula, its_clock in columns if its_clock is clock]
+            if clock is not None:
+                values["steps"] = steps + (1 - optimizer.memory[parameters[clock]].missed)
+            formulas = [formula for formula, its_clock in columns if its_clock == clock]
             for formula, value in zip(formulas, evaluate_all(formulas, values)):
                 table[:, 1 + columns[formula, clock].column] = value
         return table
@@ -161,13 +123,6 @@ class Trainer:
         if done > 0:
             self.step_seconds = (perf_counter() - start) / done
         return done
-
-
-def _trainable(network: Layer) -> dict[str, Parameter]:
-    parameters = {key: p for key, p in network.state(trainable=True).items() if p.learned}
-    if not parameters:
-        raise ValueError("There is nothing to train: no layer has weights that are not frozen.")
-    return parameters
 
 
 def _is_foreseeable(lr: Any) -> bool:

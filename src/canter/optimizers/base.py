@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass
 from functools import partial
 from numbers import Real
@@ -230,6 +230,11 @@ class Optimizer:
             if parameter not in self._updating:
                 memory.missed += self.steps - self._settled
         self._settled = self.steps
+
+    def clocks(self, parameters: Iterable[Parameter]) -> tuple[int, ...]:
+        """For each, the place of the first among them that has had as many updates."""
+        missed = [self.memory[parameter].missed for parameter in parameters]
+        return tuple(map(missed.index, missed))
 
     def rewind(self, steps: int, missed: dict[Parameter, int]) -> None:
         """Put the counts back to what they once were."""

@@ -1,11 +1,11 @@
 """A graph's compiled form. Networks of the same structure share it, whatever their weights."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
 
 from canter.caches import remembered
 from canter.codegen import target as targets
 from canter.codegen.jit import LOCK
-from canter.graph.structure import structure
 from canter.graph.trace import Graph
 from canter.kernels.protocol import Space
 from canter.lowering.feeds import Form
@@ -15,8 +15,10 @@ from canter.lowering.tasks import Task
 from canter.runtime.compiler import Signature, compile_all
 from canter.runtime.pace import Pace
 
+T = TypeVar("T")
+
 _CAPACITY = 32
-_plans: dict[Hashable, "Plan"] = {}
+_plans: dict[Hashable, Any] = {}
 
 
 def signature(task: Task) -> Signature:
@@ -39,14 +41,18 @@ class Plan:
         self.cycles = lowered.cycles(target) if cycles is None else cycles
         self.pace = Pace(self.cycles)
 
+    @classmethod
+    def of(cls, graph: Graph, forms: Mapping[int, Form], rows: int) -> "Plan":
+        """For batches of up to `rows`, from arrays of the given forms."""
+        target = targets.current()
+        return cls(lower_graph(graph, forms, rows, target), target)
 
-def plan_for(graph: Graph, forms: Mapping[int, Form], rows: int) -> Plan:
-    """For batches of up to `rows`, from arrays of the given forms."""
-    target = targets.current()
-    key = (structure(graph), *forms.items(), rows, target)
+
+def shared(key: Hashable, make: Callable[[], T]) -> T:
+    """A plan, or a record that holds one: made once for each key and target."""
+    key = key, targets.current()
     with LOCK:
         if key in _plans:  # one that is in use is the last to give way
             _plans[key] = _plans.pop(key)
-        return remembered(
-            _plans, key, lambda: Plan(lower_graph(graph, forms, rows, target), target), _CAPACITY
-        )
+        found: T = remembered(_plans, key, make, _CAPACITY)
+    return found

@@ -1,12 +1,13 @@
 """A plan bound to its weights, and the memory that one call of it works in."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from time import perf_counter
 
 import numpy as np
 
+from canter.graph.structure import structure
 from canter.graph.trace import Graph
 from canter.kernels.driver import BARRIER_BYTES
 from canter.kernels.protocol import Instruction, Job, Space
@@ -16,7 +17,7 @@ from canter.lowering.tasks import Task
 from canter.memory import Array, address_of, allocate
 from canter.runtime import cores
 from canter.runtime.native import runtime
-from canter.runtime.plans import Plan, plan_for
+from canter.runtime.plans import Plan, shared
 
 Join = Callable[[list[Array], bool], bool]
 """Sums arrays over all processes, in place. Is told and tells whether anyone's data was bad."""
@@ -32,14 +33,14 @@ def form_of(array: Array) -> Form:
 class Program:
     """A plan, with the arrays that it reads and updates."""
 
-    def __init__(self, plan: Plan, graph: Graph | None = None) -> None:
-        self.plan, self.graph = plan, graph
-        self.arrays = [node.array for node in graph.stored()] if graph else []
+    def __init__(self, plan: Plan, arrays: Sequence[Array] = ()) -> None:
+        self.plan, self.arrays = plan, arrays
         self.idle: list[Frame] = []
 
     @classmethod
     def compile(cls, graph: Graph, forms: Mapping[int, Form], rows: int) -> "Program":
-        return cls(plan_for(graph, forms, rows), graph)
+        plan = shared((structure(graph), *forms.items(), rows), lambda: Plan.of(graph, forms, rows))
+        return cls(plan, [node.array for node in graph.stored()])
 
     def frame(self) -> "Frame":
         """Memory for one call, to be put back in `idle` afterwards."""

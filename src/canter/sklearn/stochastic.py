@@ -10,6 +10,7 @@ from canter.network import Network
 from canter.optimizers.base import Optimizer
 from canter.optimizers.rules import Adam, Momentum
 from canter.training.history import History
+from canter.training.options import Patient
 
 if TYPE_CHECKING:
     from canter.sklearn.mlp import MLP
@@ -45,7 +46,7 @@ def _schedule(model: "MLP") -> str:
     return model.learning_rate if model.solver == "sgd" else "constant"
 
 
-class Monitor:
+class Monitor(Patient):
     """A callback that keeps the estimator's records, lowers the rate and decides when to stop."""
 
     def __init__(
@@ -69,9 +70,21 @@ class Monitor:
             model.validation_scores_ = model.best_validation_score_ = None
             model.best_loss_, model._stale_epochs = np.inf, 0
 
-    def __call__(self, network: Network, history: History) -> bool:
+    def wait(self) -> int:
+        """Until training could first count as stalled."""
         model = self.model
-        model.loss_ = loss = model._head.reported(history["loss"][-1])
+        if self.score or model.verbose or self.schedule == "invscaling":
+            return 1
+        return max(int(min(model.n_iter_no_change - model._stale_epochs + 1, model.max_iter)), 1)
+
+    def __call__(self, network: Network, history: History) -> bool:
+        for loss in history["loss"][self.model.n_iter_ :]:
+            self._end_epoch(self.model._head.reported(loss))
+        return self.converged
+
+    def _end_epoch(self, loss: float) -> None:
+        model = self.model
+        model.loss_ = loss
         model.loss_curve_.append(loss)
         model.n_iter_ += 1
         model.t_ += self.rows
@@ -83,7 +96,6 @@ class Monitor:
             self.optimizer.lr = model.learning_rate_init / (model.t_ + 1) ** model.power_t
         if model._stale_epochs > model.n_iter_no_change:
             self._stall()
-        return self.converged
 
     def _loss_gain(self, loss: float) -> float:
         best: float = self.model.best_loss_

@@ -158,7 +158,7 @@ class _Loop:
         progress.finish()
 
     def _end_epochs(self, losses: list[float], progress: Progress) -> None:
-        """There is only one, unless nothing is to be done between epochs."""
+        """There is only one, unless nothing was to be done between them."""
         state, history = self.state, self.state.history
         if self.options.scores_epochs:
             for name, value in self._scores().items():

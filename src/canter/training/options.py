@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 Callback = Callable[[Any, Any], Any]
 
 
+class Patient:
+    """A callback that need not be called after each epoch, and catches up from the history."""
+
+    def wait(self) -> int:
+        """The most epochs until its next call: at least 1."""
+        raise NotImplementedError
+
+
 def wants_bfloat16(precision: str | None, dtype: np.dtype[Any]) -> bool:
     """Whether products are to be in bfloat16: asked for, and in the processor."""
     if precision is None or precision == dtype.name:
@@ -74,8 +82,12 @@ class Call(NamedTuple):
     calls_back: bool
     """Some process has callbacks, so anything in the network may change between epochs."""
 
-    @property
-    def watches_epochs(self) -> bool:
-        """Whether Python has anything to do between epochs."""
+    def unwatched_epochs(self) -> int:
+        """How many may pass before Python has anything to do between them."""
         options = self.options
-        return self.calls_back or options.patience is not None or options.scores_epochs
+        if options.patience is not None or options.scores_epochs:
+            return 1
+        if self.calls_back and self.company.size > 1:
+            return 1
+        waits = (each.wait() if isinstance(each, Patient) else 1 for each in options.callbacks)
+        return min(waits, default=options.epochs)

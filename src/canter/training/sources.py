@@ -143,7 +143,7 @@ class Arrays(Source):
         self._rows, most = sum(self._shards), max(self._shards)
         self._batch = min(call.options.batch_size or most, most)
         self.steps = -(-most // self._batch)
-        self.resumable, self._watched = not call.options.metrics, call.watches_epochs
+        self.resumable = not call.options.metrics
         self._words = {_ROWS: self._own, _BATCH: self._batch, _EPOCH_STEPS: self.steps}
         self._shuffled = bool(call.options.shuffle) and self._own > self._batch
         self._order: Array | None = None
@@ -167,7 +167,7 @@ class Arrays(Source):
         steps, threads = trainer.stretch()
         if self.call.company.join:
             steps = self._keep_in_step(steps)
-        whole = min((place + steps) // self.steps, 1 if self._watched else epochs)
+        whole = min((place + steps) // self.steps, epochs, self.call.unwatched_epochs())
         if whole:
             steps = whole * self.steps - place
         words[_STEPS], words[_PLACE], words[_ORDER] = steps, place, self._arrange(whole, epochs)
