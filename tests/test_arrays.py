@@ -1,5 +1,6 @@
 """Data as users hold it gives the result of clean data, or an error that names the cause."""
 
+import copy
 from decimal import Decimal
 from fractions import Fraction
 
@@ -148,6 +149,33 @@ def test_a_fitted_network_keeps_its_columns_when_trained_inside_another(fitted, 
     outer, swapped = ct.Network(fitted, ct.relu), frame({"b": [2], "a": [1]})
     history = outer.fit(swapped, [21], loss=ct.mse, optimizer=ct.Descent(0), epochs=1)
     assert history["loss"] == [0] and outer(swapped) == 21
+
+
+def test_layers_take_their_columns_along(fitted, frame, tmp_path):
+    swapped, joined = frame({"b": [2], "a": [1]}), ct.Network(*fitted)
+    assert fitted[0](swapped) == joined(swapped) == copy.deepcopy(fitted[0])(swapped) == 21
+    assert ct.Network(ct.relu, ct.Standardize(0, 1), *fitted)(swapped) == 21
+    joined.save(tmp_path / "model")
+    assert ct.load(tmp_path / "model")[0](swapped) == 21
+    with pytest.raises(ValueError, match=r"fitted on \['a', 'b'\]"):
+        fitted[0](frame({"a": [1], "c": [2]}))
+
+
+def test_just_the_layers_that_read_the_frame_know_its_columns(frame):
+    left, right, straight, last = (a_plus_10_b()[0] for _ in range(4))
+    block = ct.Residual(ct.Concat(left, [ct.relu, right]), last, shortcut=straight)
+    net, swapped = ct.Network(ct.Dropout(0), block), frame({"b": [2], "a": [1]})
+    net.step(frame({"a": [1], "b": [1]}), [0], loss=ct.mse, optimizer=ct.Descent(0))
+    assert [layer(swapped).item() for layer in (left, right, straight, last)] == [21, 21, 21, 12]
+    for shared in (net[0], ct.relu):
+        assert ct.Network(shared, *a_plus_10_b())(swapped) == 12
+
+
+def test_a_refused_frame_leaves_no_columns_behind(frame):
+    net = a_plus_10_b()
+    with pytest.raises(ValueError, match="holds nan"):
+        net.fit(frame({"a": [np.nan], "b": [1]}), [0], loss=ct.mse)
+    assert net[0](other := frame({"c": [1], "d": [2]})) == net(other) == 21
 
 
 def test_a_bad_cell_of_a_frame_is_named_by_its_column(fitted, frame):

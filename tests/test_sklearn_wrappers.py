@@ -125,6 +125,8 @@ def test_the_columns_of_a_trained_network_cannot_be_mixed_up():
     assert_allclose(model.fit(table, NUMBERS).predict(table), trained(table)[:, 0], atol=1e-6)
     with pytest.raises(ValueError, match="same order"):
         model.fit(table[["b", "a", "c"]], NUMBERS)
+    with pytest.raises(ValueError, match="same order"):
+        NetworkRegressor(ct.Network(*trained)).fit(table[["b", "a", "c"]], NUMBERS)
 
 
 def test_random_state_decides_the_weights_of_a_network_without_a_seed():

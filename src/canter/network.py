@@ -339,7 +339,10 @@ class Network(Chain):
             comm, progress,
         )  # fmt: skip
         with self._lock:
-            return fit(self, x, y, loss, optimizer, options)
+            try:
+                return fit(self, x, y, loss, optimizer, options)
+            finally:  # not sooner: a fit that refuses its data forgets their columns
+                edge.hand_down_columns(self)
 
     # Looking, keeping and handing over. These modules are slow to import, and most runs need none.
 

@@ -15,6 +15,7 @@ from canter.layers.base import Layer
 from canter.memory import Array
 from canter.network import Network
 from canter.optimizers.base import Optimizer
+from canter.training import edge
 from canter.training.standing import Snapshot
 
 Path = str | os.PathLike[str]
@@ -26,6 +27,7 @@ def describe(
     """The record and the tensors of a model file."""
     encoder, standing = encoder or Encoder(), network.standing
     now = Snapshot.of(network, standing.optimizer, list(network.state().values()))
+    now.standing.columns = edge.fitted_columns(network)
     state, tensors = encode_state(now, network, "")
     record = {
         "network": encoder.value(network),
@@ -70,6 +72,7 @@ def load(path: Path) -> Network:
         network, state = _assemble(record, tensors, classes.named)
         network.reseed(state.standing.seed)
         state.restore(network, network.optimizer)
+    edge.hand_down_columns(network)
     return network
 
 

@@ -72,6 +72,8 @@ class Layer:
     _given: tuple[tuple[Any, ...], dict[str, Any]] | None
     """The arguments of a user's own `__init__`: it may do anything, so loading calls it again."""
     _home: Home | None = None
+    _input_names: list[str] | None = None
+    """The columns of the frame that it has been trained on, at the start of a network."""
     _built = _constructed = _handwritten = False
     _revision = 0
 

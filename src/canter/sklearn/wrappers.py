@@ -20,6 +20,7 @@ from canter.optimizers.base import Optimizer
 from canter.sklearn.base import Classifier, Estimator, Lesson, Regressor
 from canter.sklearn.rows import Batches, Rows
 from canter.sklearn.tables import check_order
+from canter.training import edge
 
 _VALIDATION_BATCH = 256
 
@@ -77,7 +78,7 @@ class Wrapper(Estimator):
 
     def _start(self, rows: Rows) -> Optimizer | None:
         """Copy the network, and give the copy of the optimizer that goes with it."""
-        check_order(self._columns, self.network.standing.columns)
+        check_order(self._columns, edge.fitted_columns(self.network))
         network, optimizer = copy.deepcopy((self.network, self.optimizer))
         if self.random_state is not None:
             random = check_random_state(self.random_state)

@@ -1,5 +1,6 @@
 """The network's edge: from the caller's containers and axis order to rows, and back."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,11 +15,20 @@ from canter.arrays import (
 )
 from canter.caches import remembered
 from canter.compiled.data import Data
-from canter.layers.containers import Chain
+from canter.functions.activator import Activation
+from canter.layers.base import Layer
+from canter.layers.containers import Chain, Concat, Residual
+from canter.layers.normalization import BatchNorm, LayerNorm, Standardize
+from canter.layers.shapes import Dropout, Flatten, Reshape
 from canter.memory import Array, Shape
 
 if TYPE_CHECKING:
     from canter.network import Network
+
+_BLIND = (Activation, Dropout, Flatten, Reshape)
+"""These take any columns, and one of them may well serve networks for different data."""
+_KEEPING = (*_BLIND, Standardize, BatchNorm, LayerNorm)
+"""The layer after one of these still sees the same columns."""
 
 
 def inputs(
@@ -41,13 +51,20 @@ def inputs(
 
 def columns(network: "Network", layout: str | None = None) -> list[str] | None:
     """The names of the inputs. With the batch last, the columns of a frame are samples."""
-    return None if (layout or network.layout) == "WHCB" else _fitted_columns(network)
+    return None if (layout or network.layout) == "WHCB" else fitted_columns(network)
 
 
 def remember_columns(network: "Network", x: Any) -> None:
     """Those of the first frame that the network is trained on."""
     if names := column_names(x):
-        network.standing.columns = _fitted_columns(network) or names
+        network.standing.columns = fitted_columns(network) or names
+
+
+def hand_down_columns(network: "Network") -> None:
+    """To the layers that read them, which then know them alone and in other networks too."""
+    if names := columns(network):
+        for layer in _readers(network):
+            layer._input_names = names
 
 
 def in_given_order(network: "Network", x: Any, derivatives: Array) -> Array:
@@ -56,12 +73,25 @@ def in_given_order(network: "Network", x: Any, derivatives: Array) -> Array:
     return derivatives[..., np.argsort(order)] if order else derivatives
 
 
-def _fitted_columns(layer: Any) -> list[str] | None:
-    """A fitted network keeps its columns when it becomes the first layer of another."""
-    if not isinstance(layer, Chain):
-        return None
-    own: list[str] | None = layer.standing.columns if hasattr(layer, "standing") else None
-    return own or next(map(_fitted_columns, layer.layers), None)
+def fitted_columns(network: "Network") -> list[str] | None:
+    """Its own, or else those that its first layers bring from another network."""
+    for layer in _readers(network):
+        standing = vars(layer).get("_standing")
+        if names := standing.columns if standing else layer._input_names:
+            return names
+    return None
+
+
+def _readers(layer: Layer) -> Iterator[Layer]:
+    """`layer` and those inside it, as far as they tell its input's columns apart by position."""
+    if not isinstance(layer, _BLIND):
+        yield layer
+    if isinstance(layer, Residual) and layer.shortcut:
+        yield from _readers(layer.shortcut)
+    for inner in layer.layers if isinstance(layer, Chain) else ():
+        yield from _readers(inner)
+        if not (isinstance(layer, Concat) or isinstance(inner, _KEEPING)):
+            break
 
 
 def outputs(rows: Array, layout: str, single: bool) -> Any:

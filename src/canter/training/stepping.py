@@ -49,6 +49,7 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
     plan = _Plan(steady, objective, trainer, optimizer)
     mean = _take(network, plan, data.arguments()[:3])
     edge.remember_columns(network, x)
+    edge.hand_down_columns(network)
     standing.sample_shape = data.x.shape[1:]
     for parameter in trainer.parameters.values():
         parameter.pristine = False
