@@ -171,6 +171,16 @@ def test_just_the_layers_that_read_the_frame_know_its_columns(frame):
         assert ct.Network(shared, *a_plus_10_b())(swapped) == 12
 
 
+def test_columns_go_with_the_last_layer_that_reads_them(frame):
+    net = ct.Network(ct.Dropout(0), ct.Dense(2, 3), ct.Dense(3, 1, set_w=[[1, 10, 100]]))
+    net.step(frame({"a": [1], "b": [1]}), [0], loss=ct.mse, optimizer=ct.Descent(0))
+    del net[0]
+    assert net(frame({"b": [2], "a": [1]})) == net([1, 2])
+    del net[0]
+    assert net(frame({"c": [1], "d": [2], "e": [3]})) == 321
+    assert net.summary() == ct.Network(*net).summary((3,))
+
+
 def test_a_refused_frame_leaves_no_columns_behind(frame):
     net = a_plus_10_b()
     with pytest.raises(ValueError, match="holds nan"):

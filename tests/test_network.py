@@ -107,6 +107,19 @@ def test_add_layer_keeps_trained_weights():
     assert net[-1].weight[0, 0] != 1
 
 
+def test_deleting_layers_keeps_the_others_and_training_goes_on():
+    net = mlp().add_layer(ct.Dense(2, 2), ct.relu, ct.Dense(2, 2))
+    net.step(X, Y, loss=ct.mse, optimizer=ct.Adam())
+    kept, before = net[:2](X), net(X)
+    with pytest.raises(IndexError, match="no layer 5: the network has 5"):
+        del net[5]
+    assert_array_equal(net(X), before)
+    del net[-1], net[2:]
+    assert_array_equal(net(X), kept)
+    assert net.step(X, Y) == pytest.approx(ct.mse(kept, Y), rel=1e-5)
+    assert not np.array_equal(net(X), kept)
+
+
 def test_layers_added_one_by_one_start_as_if_given_at_once():
     net = ct.Network(seed=0)
     with pytest.raises(ValueError, match="no layers"):

@@ -188,6 +188,14 @@ class Network(Chain):
         layers[self._place(index)] = as_layer(layer)
         self._replace(layers)
 
+    def __delitem__(self, index: int | slice) -> None:
+        layers = list(self.layers)
+        del layers[index if isinstance(index, slice) else self._place(index)]
+        with self._lock:
+            if layers[:1] != list(self.layers[:1]):  # the rest may take other data
+                self._standing.columns = self._standing.sample_shape = None
+            self._replace(layers)
+
     def add_layer(self, *layers: Any) -> Self:
         """Append layers. The weights that are there already stay."""
         self._replace([*self.layers, *layers])
