@@ -19,6 +19,9 @@ from canter.sklearn.heads import Head
 from canter.sklearn.rows import outputs
 from canter.sklearn.scaling import Scaling
 
+Pair = tuple[Array, Array]
+"""A layer's weights and biases."""
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -89,6 +92,8 @@ class Perceptron:
         if targets:
             self.network = Network(*self.core, targets.inverse_layer(), dtype=dtype)
         self.network.standing.sample_shape = (self.dense[0].weight.shape[1],)
+        self._written: dict[int, tuple[Pair, Pair]] = {}
+        """What `write` was given for a scaled layer, and what the layer made of it."""
 
     def outputs(self, X: Any) -> Array:
         """As `network` gives them, but float32 cannot round a large shift here."""
@@ -106,7 +111,7 @@ class Perceptron:
         last = place == len(self.dense) - 1
         return self.inputs if place == 0 else None, self.targets if last else None
 
-    def read(self, place: int) -> tuple[Array, Array]:
+    def read(self, place: int) -> Pair:
         """A layer's coefficients and intercepts in the user's units.
 
         They are the layer's own arrays, or read-only where a scaling is folded into them.
@@ -119,6 +124,12 @@ class Perceptron:
         if after:
             factor, offset = self._output_map(after)
             weight, bias = weight * factor, bias * factor + offset
+        if written := self._written.get(place):
+            # A large shift magnifies the layer's rounding, which must not come back out: the
+            # coefficients may be waiting for their intercepts, or the other way round.
+            given, rounded = written
+            if all(map(np.array_equal, rounded, (layer.weight, layer.bias))):
+                weight, bias = given
         if before or after:
             dtype = max(scaling.dtype for scaling in (before, after) if scaling)
             weight, bias = weight.astype(dtype), bias.astype(dtype)
@@ -128,6 +139,7 @@ class Perceptron:
     def write(self, place: int, weight: Array, bias: Array) -> None:
         """The reverse of `read`."""
         layer, (before, after) = self.dense[place], self._scalings(place)
+        given = weight, bias
         if after:
             factor, offset = self._output_map(after)
             weight, bias = weight / factor, (bias - offset) / factor
@@ -135,6 +147,8 @@ class Perceptron:
             weight, bias = weight * before.scale[:, None], bias + before.shift @ weight
         self._replace(layer, "weight", weight.T)
         self._replace(layer, "bias", bias)
+        if before or after:
+            self._written[place] = given, (layer.weight.copy(), layer.bias.copy())
 
     def _replace(self, layer: Dense, name: str, values: Array) -> None:
         """In new memory: the user may have kept the old array, to put it back later."""
