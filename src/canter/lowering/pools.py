@@ -11,11 +11,10 @@ from canter.formula.tracing import Formula, expression
 from canter.graph import nodes
 from canter.kernels.nest import Axis, Index, Place
 from canter.lowering.builder import Builder
-from canter.lowering.layout import strides_of
 from canter.lowering.products import Sliding, hand_out
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage, is_short
-from canter.lowering.winograd_pools import join_transform
+from canter.lowering.winograd_pools import join_transform, tap_rank
 
 
 class _Axes:
@@ -43,10 +42,7 @@ class _Axes:
         return expression(value)
 
     def rank(self) -> Any:
-        """The tap's number, negated: the first of equal maxima is the greatest."""
-        strides = strides_of(self.node.window.kernel)
-        terms = (tap * -stride for tap, stride in zip(self.sliding.kernel, strides))
-        return Formula(leaf(Place(sum(terms, Index()))))
+        return Formula(leaf(Place(tap_rank(self.sliding.kernel, self.node.window.kernel))))
 
     def share(self, b: Builder) -> Any:
         """1 over the number of real inputs in the window."""

@@ -12,12 +12,18 @@ from canter.graph import nodes
 from canter.graph.window import Padding
 from canter.kernels.nest import TOTAL, Axis, Index, at
 from canter.lowering.builder import Builder
+from canter.lowering.layout import strides_of
 from canter.lowering.tasks import Spread, Stage
 from canter.lowering.winograd_tiles import Tiles
 from canter.memory import Shape
 
 Image = Callable[[list[Index]], Expr]
 """Gives the element at a channel and a place."""
+
+
+def tap_rank(tap: Sequence[Index], kernel: Shape) -> Index:
+    """A `Winner`'s value: the tap's number, negated, so the first of equal maxima is greatest."""
+    return sum((index * -stride for index, stride in zip(tap, strides_of(kernel))), Index())
 
 
 def _fits(pool: nodes.Pool, tile: Shape) -> bool:
@@ -81,7 +87,7 @@ def padded_image(b: Builder, node: nodes.Node, tiles: Tiles, margins: Padding) -
             p + (wide[0] * n - own[0]) for p, wide, own, n in zip(places, pooled, margins, kernel)
         )
         window, tap = _split(list(moved), kernel)
-        rank = constant(-int(np.ravel_multi_index(tap, kernel)))
+        rank = constant(tap_rank([Index((), n) for n in tap], kernel).offset)
         wins = apply("eq", b.element(winner, [channel, *window]), rank)
         return apply("where", wins, b.element(change, [channel, *window]), ZERO)
 
