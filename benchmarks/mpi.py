@@ -23,6 +23,7 @@ from benchmarks.processes import THREAD_CAPS
 from benchmarks.task import Task
 from benchmarks.workloads import WORKLOADS, Workload
 
+# The launcher listens on every interface that it finds.
 ISOLATED = [
     "unshare",
     "--map-root-user",

@@ -8,18 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.mpi import ISOLATED
+
 HERE = Path(__file__).parent
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
-# The launcher listens on every interface that it finds.
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
 
 pytestmark = pytest.mark.skipif(
     not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py, and mpich for its mpiexec"
