@@ -156,3 +156,27 @@ def test_idle_moments_never_turn_subnormal_and_the_caller_keeps_its_mode(threads
     means = optimizer.memory[net.state()["0.weight"]].arrays["mean"].array
     assert not (means.view(np.uint32) << 1).any()
     assert (tiny / np.float32(2)).view(np.uint32) == 1 << 22
+
+
+def test_an_interrupt_that_lands_in_a_finalizer_while_compiling_is_raised(monkeypatch):
+    class Litter:
+        def __init__(self, action):
+            self.action = action
+
+        def __del__(self):
+            self.action()
+
+    class Littering(ct.Layer):
+        def forward(self, x):
+            while actions:
+                Litter(actions.pop())
+            return x
+
+    actions, others = [lambda: signal.raise_signal(signal.SIGINT), lambda: 1 / 0], []
+    monkeypatch.setattr(sys, "unraisablehook", others.append)
+    net = ct.Network(Littering())
+    with pytest.raises(KeyboardInterrupt):
+        net(X)
+    assert [event.exc_type for event in others] == [ZeroDivisionError]
+    assert sys.unraisablehook == others.append
+    np.testing.assert_array_equal(net(X), X)
