@@ -335,6 +335,17 @@ def test_what_canter_cannot_express_is_refused_by_name(module, cause):
     assert " at 1" in str(refusal.value)
 
 
+@pytest.mark.parametrize("before", [[], [nn.ReLU()]])
+@pytest.mark.parametrize("shape", [(6, 1), (6, 1, 1), (3, 2)])
+def test_an_early_unflatten_refuses_further_axes_when_the_data_shows_them(before, shape, tmp_path):
+    module = nn.Sequential(*before, nn.Unflatten(1, (2, 3)), nn.Softmax(-2))
+    ct.from_torch(module).save(tmp_path / "net")
+    net, x = ct.load(tmp_path / "net"), np.arange(12, dtype=np.float32).reshape(2, 6)
+    assert_close(net(x), as_function(module)(x))
+    with pytest.raises(ValueError, match=r"Reshape\(2, 3, flat=True\).*expected flat samples"):
+        net(x.reshape(2, *shape))
+
+
 def test_a_batch_that_is_merged_before_the_end_is_refused_in_pytorchs_words():
     with pytest.raises(ValueError, match=r"Cannot import Flatten\(start_dim=0\)"):
         ct.from_torch(nn.Sequential(nn.Linear(2, 1), nn.Flatten(0), nn.Sigmoid()))

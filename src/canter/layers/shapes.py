@@ -9,7 +9,7 @@ import numpy as np
 
 from canter import checks
 from canter.graph import ops
-from canter.graph.tensor import Tensor
+from canter.graph.tensor import ShapeError, Tensor
 from canter.graph.trace import active
 from canter.layers import limits
 from canter.layers.base import Layer
@@ -32,29 +32,37 @@ class Flatten(Layer):
 
 
 class Reshape(Layer):
-    """Each sample in another shape, in C order with channels first. One length may be -1."""
+    """Each sample in another shape, in C order with channels first. One length may be -1.
+
+    With `flat=True` it refuses samples of several axes.
+    """
 
     shape: tuple[int, ...]
+    flat: bool = False
 
-    def __init__(self, *shape: Any) -> None:
+    def __init__(self, *shape: Any, flat: bool = False) -> None:
         packed = len(shape) == 1 and isinstance(shape[0], tuple | list)
         self.shape = tuple(shape[0]) if packed else shape
+        self.flat = flat
         self.__post_init__()
 
     def check(self) -> None:
         self.shape = tuple(checks.whole(size, "A length", -1) for size in self.shape)
+        self.flat = checks.flag(self.flat, "flat")
         if 0 in self.shape or self.shape.count(-1) > 1:
             raise ValueError(f"Lengths must be positive, and one may be -1, but are {self.shape}.")
         limits.check_sample(tuple(map(abs, self.shape)))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.flat and x.ndim > 1:
+            raise ShapeError(f"expected flat samples, but got shape {x.shape}. Flatten them first")
         return x.reshape(*self.shape)
 
     def takes_single(self, paired: bool) -> bool | None:
         return True if abs(math.prod(self.shape)) > 1 else None
 
     def __repr__(self) -> str:
-        return f"Reshape({', '.join(map(str, self.shape))})"
+        return f"Reshape({', '.join(map(str, self.shape))}{', flat=True' * self.flat})"
 
 
 class Columns(Layer):

@@ -175,7 +175,8 @@ def _unflatten(m: Any, context: Context) -> Layer:
         _only(m, dim=1)
     if -1 in m.unflattened_size and not context.rank:
         raise UnsupportedError("a size of -1 needs flat samples. Put nn.Flatten() before it")
-    return Reshape(*m.unflattened_size)
+    # PyTorch keeps any further axes, which the modules after this one do not reckon with.
+    return Reshape(*m.unflattened_size, flat=not context.rank)
 
 
 def _activation(kind: type[nn.Module], m: nn.Module, context: Context) -> Layer:
