@@ -18,6 +18,7 @@ from canter.sklearn.heads import Head, reads_margins
 from canter.sklearn.labels import Labels
 from canter.sklearn.rows import Rows, dense, outputs
 from canter.sklearn.tables import validated
+from canter.training import edge
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, network: Network) -> None:
         """Publish the network, which then knows a frame's columns by name too."""
         network.standing.columns = self._columns
+        edge.hand_down_columns(network)
         self.network_ = network
 
     def _outputs(self, X: Any) -> Array:
