@@ -171,6 +171,13 @@ class Nest:
         targets = (change(access) for access, _ in self.stores)
         return replace(self, stores=tuple(zip(targets, values)), update=update)
 
+    def part(self, axis: Axis, start: int, stop: int) -> "Nest":
+        """The work for this range of one of `axes`."""
+        short = axis._replace(size=stop - start)
+        places = {axis: Index.of(short) + start}
+        nest = self.with_leaves(lambda value: replace(value, index=value.index.given(places)))
+        return replace(nest, axes=tuple(short if each == axis else each for each in self.axes))
+
     def simplified(self) -> "Nest":
         """Without loops of one turn, and with neighbouring loops merged where memory allows."""
         indices = [value.index for value in self.factors + self.finishing]

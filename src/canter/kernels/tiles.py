@@ -2,7 +2,7 @@
 
 Each block's totals are gathered in registers, and then finished: from there if that is short, or
 else from the stack in a loop. A last block that would stick out is moved back to fit, so edges need
-no code of their own.
+no code of their own, unless that would repeat much work.
 """
 
 import math
@@ -16,7 +16,7 @@ from canter.kernels.cursor import Cursor, Site, along
 from canter.kernels.finishing import Finishing
 from canter.kernels.nest import GIVEN, Axis, Nest
 from canter.kernels.protocol import Call
-from canter.kernels.tiling import plan
+from canter.kernels.tiling import Tiling, parts, plan
 from canter.kernels.totals import Totals
 
 
@@ -27,33 +27,40 @@ class Tiled:
     nest: Nest
 
     def cycles(self, target: Target) -> float:
-        return plan(self.nest, target).cycles
+        return sum(plan(part, target).cycles for part in parts(self.nest, target))
 
     def emit(self, call: Call) -> None:
-        nest, site = self.nest, Site.enter(self.nest, call)
-        totals = Totals(site)
-        finishing = Finishing(site, totals.parked)
-        indices = [*totals.indices, *(value.index for value in nest.finishing)]
-        start = Cursor({}).following([*indices, along(site.tiling.lane), along(site.tiling.vector)])
-        for axis, word in GIVEN.items():
-            if any(index.stride(axis) for index in indices):
-                start = start.moved(axis, call.context[word])
-        with _blocks(site) as (origin, repeated):
-            cursor, held = start.shifted(origin), {}
-            if nest.reduced:
-                park = not finishing.takes_registers(repeated)
-                held = totals.emit(cursor, finishing.prefetches(cursor), park)
-            finishing.emit(cursor, repeated, held)
+        for part in parts(self.nest, call.k.target):
+            _emit(part, call)
 
     def describe(self, target: Target) -> str:
-        tiling = plan(self.nest, target)
+        return " + ".join(_describe(part, plan(part, target)) for part in parts(self.nest, target))
 
-        def listed(axes: tuple[Axis, ...]) -> str:
-            tiles = (f"/{tiling.tile[axis]}" if axis in tiling.tile else "" for axis in axes)
-            return " ".join(f"{a.size}{'v' * (a == tiling.lane)}{t}" for a, t in zip(axes, tiles))
 
-        outer, inner = listed(self.nest.axes), listed(self.nest.reduced)
-        return f"{outer} over {inner}" if inner else outer
+def _emit(nest: Nest, call: Call) -> None:
+    site = Site.enter(nest, call)
+    totals = Totals(site)
+    finishing = Finishing(site, totals.parked)
+    indices = [*totals.indices, *(value.index for value in nest.finishing)]
+    start = Cursor({}).following([*indices, along(site.tiling.lane), along(site.tiling.vector)])
+    for axis, word in GIVEN.items():
+        if any(index.stride(axis) for index in indices):
+            start = start.moved(axis, call.context[word])
+    with _blocks(site) as (origin, repeated):
+        cursor, held = start.shifted(origin), {}
+        if nest.reduced:
+            park = not finishing.takes_registers(repeated)
+            held = totals.emit(cursor, finishing.prefetches(cursor), park)
+        finishing.emit(cursor, repeated, held)
+
+
+def _describe(nest: Nest, tiling: Tiling) -> str:
+    def listed(axes: tuple[Axis, ...]) -> str:
+        tiles = (f"/{tiling.tile[axis]}" if axis in tiling.tile else "" for axis in axes)
+        return " ".join(f"{a.size}{'v' * (a == tiling.lane)}{t}" for a, t in zip(axes, tiles))
+
+    outer, inner = listed(nest.axes), listed(nest.reduced)
+    return f"{outer} over {inner}" if inner else outer
 
 
 @contextmanager

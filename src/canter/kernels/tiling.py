@@ -27,6 +27,8 @@ _WAYS = 8
 _TILE_START = 2
 _ROW_START = 3
 """Cycles lost for each row of a tile, in each large array that is read or written at its end."""
+_WORTH_CODE = 1000
+"""Cycles that a second tile must save."""
 _MAP_BLOCK = 64
 """Vectors in the least work that a thread takes, where nothing is reduced."""
 
@@ -123,6 +125,20 @@ def plan(nest: Nest, target: Target) -> Tiling:
     group = _cache_group(nest, target, block, model.vector)
     cycles = model.cycles(tile) + finishing[model.vector]
     return Tiling(model.lane, model.vector, lanes, tile, block, group, cycles)
+
+
+@lru_cache(maxsize=512)
+def parts(nest: Nest, target: Target) -> tuple[Nest, ...]:
+    """The nest; or two, where no good tile divides its vectors, so that the last is best apart."""
+    whole = plan(nest, target)
+    axis, vectors = whole.lane, _vectors(whole.lane, whole.lanes)
+    awkward = vectors > 5 and vectors % 2 and vectors % 3 and whole.cycles > 10 * _WORTH_CODE
+    if not (awkward and nest.reduced) or nest.serial or axis in nest.reduced:
+        return (nest,)
+    cut = (vectors - 1) * whole.lanes
+    pair = nest.part(axis, 0, cut), nest.part(axis, cut, axis.size)
+    gain = whole.cycles - sum(plan(part, target).cycles for part in pair)
+    return pair if gain > max(_WORTH_CODE, 0.03 * whole.cycles) else (nest,)
 
 
 def _map_block(nest: Nest, vector: Axis, lanes: int) -> dict[Axis, int]:
