@@ -82,12 +82,12 @@ def sum_arrays(folder: Path, rank: int, ranks: int, size: int) -> Callable[[], f
     from canter.interop.sums import Sums
 
     array, one_host = np.zeros(size // 4, np.float32), "MPIR_CVAR_NOLOCAL" not in os.environ
-    sums = Sums(MPI.COMM_WORLD, one_host)
+    add = Sums(MPI.COMM_WORLD, one_host, print).adder(array)
 
     def once() -> float:
         MPI.COMM_WORLD.Barrier()
         start = perf_counter()
-        sums.add(array)
+        add()
         return perf_counter() - start
 
     return lambda: median(once() for _ in range(50))

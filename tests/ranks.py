@@ -4,6 +4,7 @@ import faulthandler
 import os
 import signal
 import sys
+import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
@@ -81,12 +82,32 @@ def add_arrays(folder):
     with pytest.raises(TypeError, match="communicator"):
         plain().fit(X, Y, comm=RANK, **OPTIONS)
     for one_host in (False, True):
-        with closing(sums.Sums(COMM, one_host)) as adding:
+        with closing(sums.Sums(COMM, one_host, pytest.fail)) as adding:
             for size, dtype in product([1, 4097, 65_536, 65_537, 200_003], ["f4", "f8"]):
                 every = np.random.default_rng(size).random((COMM.size, size)).astype(dtype)
-                adding.add(array := every[RANK].copy())
+                adding.adder(array := every[RANK].copy())()
                 np.testing.assert_allclose(array, every.sum(0), 4 * np.finfo(dtype).eps)
                 everywhere_the_same(array.tobytes())
+
+
+def add_when_late(folder):
+    """The last rank comes only once it has a long message, which MPI has yet to send."""
+    with closing(sums.Sums(COMM, True, pytest.fail)) as adding:
+        add, message = adding.adder(array := np.ones(3)), np.zeros(1 << 20)
+        sending = COMM.Isend(message, COMM.size - 1) if not RANK else MPI.REQUEST_NULL
+        if LAST:
+            time.sleep(0.05)
+            COMM.Recv(message, 0)
+        add()
+        sending.Wait()
+        assert array.tolist() == [COMM.size] * 3
+
+
+def through_mpi(folder):
+    """As ranks on several hosts do."""
+    sums._MOST_NEIGHBOURS = 0
+    equal_one_process(folder)
+    raise_together(folder)
 
 
 def free_communicators(folder):

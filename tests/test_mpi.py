@@ -47,6 +47,14 @@ def test_ranks_train_as_one_process_does_on_the_joined_batches(run, ranks):
     assert finished(run(ranks, "equal_one_process", "add_arrays", "free_communicators")) == ranks
 
 
+def test_a_rank_that_waits_lets_mpi_go_on_sending(run):
+    assert finished(run(2, "add_when_late")) == 2
+
+
+def test_ranks_need_no_shared_memory(run):
+    assert finished(run(2, "through_mpi")) == 2
+
+
 def test_ranks_may_differ_in_their_threads(run):
     assert finished(run(2, "large_batches_on_threads")) == 2
 

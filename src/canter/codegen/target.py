@@ -71,8 +71,12 @@ def runnable() -> dict[str, Target]:
 _chosen: list[Target] = []
 
 
+def native() -> Target:
+    return next(iter(runnable().values()))
+
+
 def current() -> Target:
-    return _chosen[-1] if _chosen else next(iter(runnable().values()))
+    return _chosen[-1] if _chosen else native()
 
 
 @contextmanager

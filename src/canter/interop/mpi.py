@@ -1,6 +1,8 @@
 """Training on the ranks of an MPI communicator."""
 
+import hashlib
 import os
+import pickle
 import re
 import signal
 import sys
@@ -9,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -55,7 +57,8 @@ def _channels(comm: Any) -> _Channels:
     channels: _Channels | None = comm.Get_attr(_channels_key())
     if channels is None:
         neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
-        sums = Sums(comm, neighbours.size == comm.size)
+        # In a sum, the others are inside a step, and cannot be told of an error.
+        sums = Sums(comm, neighbours.size == comm.size, partial(_abort, comm))
         channels = _Channels(comm.Dup(), sums, _share_of_cores(neighbours))
         neighbours.Free()
         comm.Set_attr(_channels_key(), channels)
@@ -75,7 +78,7 @@ class Ranks(Company):
     """Each exchange has room for an error, so a rank that fails can answer whichever comes next."""
 
     def __init__(self, comm: Any) -> None:
-        self.rank, self.size, self.join = comm.rank, comm.size, self._join
+        self.rank, self.size = comm.rank, comm.size
         self._given, self._exits = comm, ExitStack()
         self._signals: list[Callable[[], Any]] = []
         self._all_know = False
@@ -84,7 +87,8 @@ class Ranks(Company):
         _end_job_on_uncaught_error()
         with ExitStack() as exits:
             exits.enter_context(_deferring_signals(self._signals))
-            self._talk, self._sums, threads = _channels(self._given)
+            self._talk, sums, threads = _channels(self._given)
+            self.join = sums.joining
             exits.callback(cores.set_threads, cores.cap)
             cores.set_threads(min(cores.cap, threads))
             self._exits = exits.pop_all()
@@ -113,18 +117,12 @@ class Ranks(Company):
     def _tell(self, error: BaseException) -> None:
         kind = next((kind for kind in _PASSED_ON if isinstance(error, kind)), None)
         message = str(error) if kind else f"{type(error).__name__}: {error}"
-        alarm = threading.Timer(_SECONDS_TO_BE_HEARD, self._abort, [error])
+        alarm = threading.Timer(_SECONDS_TO_BE_HEARD, _abort, [self._given, error])
         alarm.start()
         try:
             self._talk.allgather((kind or RuntimeError, message))
         finally:
             alarm.cancel()
-
-    def _abort(self, error: BaseException) -> NoReturn:
-        traceback.print_exception(error)
-        _let_the_report_out()
-        self._given.Abort(1)
-        raise error
 
     def from_first(self, make: Callable[[], T]) -> T:
         value = None if self.rank else make()
@@ -151,26 +149,15 @@ class Ranks(Company):
             }
         )
         scalers: list[Any] = [layer for layer in layers if isinstance(layer, Standardize)]
-        state, statistics = self.from_first(
-            lambda: (_encoded(network), [(layer.mean, layer.std) for layer in scalers])
-        )
+        own, scales = _encoded(network), [(layer.mean, layer.std) for layer in scalers]
+        if len(set(self.gather(_digest(*own, scales)))) == 1:  # as after an earlier fit
+            return
+        state, statistics = self.from_first(lambda: (own, scales))
         if self.rank:
-            if not _alike(state, _encoded(network)):  # as they are after an earlier fit
-                decode_state(*state, network, "").restore(network, network.optimizer)
+            decode_state(*state, network, "").restore(network, network.optimizer)
             for layer, (mean, std) in zip(scalers, statistics):
                 if not (np.array_equal(layer.mean, mean) and np.array_equal(layer.std, std)):
                     layer.mean, layer.std = mean, std
-
-    def _join(self, arrays: list[Array], bad: bool) -> bool:
-        """Bad data spoils the sums, the loss among them, so every rank stops at the same check."""
-        try:
-            for array in arrays:
-                if bad:
-                    array.fill(np.nan)
-                self._sums.add(array)
-        except BaseException as error:  # the others are inside a step, and cannot be told
-            self._abort(error)
-        return bad
 
 
 def _share_of_cores(neighbours: Any) -> int:
@@ -188,13 +175,11 @@ def _encoded(network: Network) -> tuple[Any, dict[str, Array]]:
     return encode_state(now, network, "")
 
 
-def _alike(a: tuple[Any, dict[str, Array]], b: tuple[Any, dict[str, Array]]) -> bool:
-    """Bit for bit."""
-    (record, arrays), (other_record, others) = a, b
-    return (record, list(arrays)) == (other_record, list(others)) and all(
-        np.array_equal(array.reshape(-1).view(np.uint32), others[key].reshape(-1).view(np.uint32))
-        for key, array in arrays.items()
-    )
+def _digest(record: Any, arrays: dict[str, Array], scales: Any) -> bytes:
+    digest = hashlib.sha256(pickle.dumps((record, list(arrays), scales)))
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
 
 
 def _portable(fact: Any) -> str:
@@ -221,6 +206,13 @@ def _deferring_signals(waiting: list[Callable[[], Any]]) -> Iterator[None]:
             signal.signal(number, handler)
         while waiting:
             waiting.pop(0)()
+
+
+def _abort(comm: Any, error: BaseException) -> NoReturn:
+    traceback.print_exception(error)
+    _let_the_report_out()
+    comm.Abort(1)
+    raise error
 
 
 def _let_the_report_out() -> None:

@@ -25,7 +25,7 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", _WORD), ("flags", ctypes.c_int), ("doc", _WORD))
 
 
-def _address(function: Any) -> int:
+def address_of_function(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -33,10 +33,10 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _give_way() -> int:
+def give_way() -> int:
     if sys.platform == "win32":
-        return _address(ctypes.windll.kernel32.SwitchToThread)
-    return _address(ctypes.CDLL(None).sched_yield)
+        return address_of_function(ctypes.windll.kernel32.SwitchToThread)
+    return address_of_function(ctypes.CDLL(None).sched_yield)
 
 
 def host(seats: int) -> Host:
@@ -47,7 +47,7 @@ def host(seats: int) -> Host:
         "PyEval_RestoreThread",
         "PyLong_FromLongLong",
     )
-    return Host(seats, _give_way(), *(_address(ctypes.pythonapi[name]) for name in names))
+    return Host(seats, give_way(), *(address_of_function(ctypes.pythonapi[name]) for name in names))
 
 
 class Runtime:
@@ -58,7 +58,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.seats = allocate((cores.MOST, Seat.SIZE), np.int64)
-        module = Module(next(iter(target.runnable().values())))
+        module = Module(target.native())
         emit_runtime(module, host(address_of(self.seats)))
         self._functions = load([module])
         self._method = _MethodDef(b"enter", self._functions["enter"].address, _METH_FASTCALL, 0)

@@ -1,9 +1,9 @@
 """A plan bound to its weights, and the memory that one call of it works in."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,22 @@ from canter.kernels.driver import BARRIER_BYTES
 from canter.kernels.protocol import Instruction, Job, Space
 from canter.lowering.feeds import Form
 from canter.lowering.layout import Buffer
-from canter.lowering.tasks import Task
 from canter.memory import Array, address_of, allocate
 from canter.runtime import cores
 from canter.runtime.native import runtime
 from canter.runtime.plans import Plan, shared
 
-Join = Callable[[list[Array], bool], bool]
-"""Sums arrays over all processes, in place. Is told and tells whether anyone's data was bad."""
 
-_Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+class Joining(NamedTuple):
+    """A kernel that sums one array over all processes, in place."""
+
+    function: int
+    operands: Array
+    needs: Any
+    """What must stay alive for it."""
+
+
+Join = Callable[[Array], Joining]
 
 
 def form_of(array: Array) -> Form:
@@ -58,8 +64,7 @@ class Frame:
         self.plan, self._arrays, batching = program.plan, program.arrays, program.plan.batching
         self.pace, self.cap, self.checked = self.plan.pace, cores.cap, self.plan.target.checked
         self.runtime, self.enter = runtime(), runtime().enter
-        self.join: Join | None = None
-        self.failure: BaseException | None = None
+        self._join: Join | None = None
         self.job = allocate((Job.SIZE,), np.int64)
         self.words = self.job.data
         self.table = allocate((1, 1 + self.plan.lowered.settings), np.float64)
@@ -69,7 +74,6 @@ class Frame:
             Space.COMMON: self._scratch(Space.COMMON, 1),
             Space.TEAM: self._scratch(Space.TEAM, teams),
         }
-        self._callbacks: list[object] = []
         self.set(
             {
                 Job.STEPS: 1,
@@ -120,7 +124,7 @@ class Frame:
         place = address_of(self._operands)
         for line, entry in zip(table, entries):
             task = entry.task
-            function = functions[task].address if task.routine else self._callback(task)
+            function = functions[task].address if task.routine else 0
             words = (function, place, entry.flags, *task.band)
             line[: len(words)] = words
             place += 8 * len(task.buffers)
@@ -128,28 +132,27 @@ class Frame:
             earlier = sum(entry.task.phase < phase for entry in entries)
             self.words[word] = address_of(table) + earlier * 8 * Instruction.SIZE
 
-    def _callback(self, task: Task) -> int:
-        """A kernel that is Python: it runs on the calling thread, while the others wait."""
-        offsets, first, last = self.plan.scratch[Space.COMMON][0], task.buffers[0], task.buffers[-1]
-        stop = offsets[last] + last.size * last.dtype.itemsize
-        arrays = [self._memory[Space.COMMON][0, offsets[first] : stop].view(last.dtype)]
-
-        def join(operands: int, context: int) -> int:
-            try:
-                assert self.join
-                self.words[Job.BAD_DATA] = self.join(arrays, bool(self.words[Job.BAD_DATA]))
-            except BaseException as failure:  # it cannot pass through native code
-                self.failure, self.words[Job.BAD_DATA] = failure, 1
-            return 0
-
-        callback = _Kernel(join)
-        self._callbacks.append(callback)
-        return ctypes.cast(callback, ctypes.c_void_p).value or 0
+    def connect(self, join: Join) -> None:
+        """Fill in the instructions that sum over processes."""
+        if join == self._join:
+            return
+        self._join, self._joinings = None, []
+        offsets, memory = self.plan.scratch[Space.COMMON][0], self._memory[Space.COMMON][0]
+        for line, entry in zip(self.instructions, self.plan.entries):
+            if not entry.task.routine:
+                first, last = entry.task.buffers[0], entry.task.buffers[-1]
+                stop = offsets[last] + last.size * last.dtype.itemsize
+                self._joinings.append(
+                    joining := join(memory[offsets[first] : stop].view(last.dtype))
+                )
+                line[Instruction.FUNCTION] = joining.function
+                line[Instruction.OPERANDS] = address_of(joining.operands)
+        self._join = join
 
     def run(self, work: float, *arrays: Array, threads: int = 0) -> int:
         """Do the job. Gives the steps done, or -1 less that number if the data was bad."""
         pace = self.pace
-        if pace.most == 1 and not (cores.insist or self.checked or self.join):
+        if pace.most == 1 and not (cores.insist or self.checked):
             return self.enter(self.job, *arrays)
         self.words[Job.THREADS] = threads = threads or pace.threads()
         if threads > self.runtime.threads:
@@ -159,7 +162,4 @@ class Frame:
         pace.record(threads, perf_counter() - start, work)
         self.words[Job.THREADS] = 1
         assert not self.words[Job.STRAYED], "a kernel went out of bounds"
-        if self.failure:
-            failure, self.failure = self.failure, None
-            raise failure
         return done

@@ -16,7 +16,7 @@ class Company:
 
     rank, size = 0, 1
     join: Join | None = None
-    """What programs call with their sums over the batch."""
+    """Gives programs the kernels for their sums over the batch."""
 
     def __enter__(self) -> Self:
         return self

@@ -98,8 +98,8 @@ class Source(ABC):
         job.words[_SEED], job.words[_STEP] = standing.seed, standing.steps
         losses = trainer.prepare(optimizer, objective, job.words)
         if company.join:
+            trainer.frame.connect(company.join)
             company.agree(lambda: self._step_facts(trainer))
-            trainer.frame.join = company.join
         if trainer is not self._touched:
             self._touched = trainer
             for parameter in trainer.parameters.values():
