@@ -1,5 +1,6 @@
 """From kernels to machine code in this process."""
 
+import gc
 import itertools
 import os
 import threading
@@ -67,19 +68,33 @@ def load(modules: Iterable[Module]) -> dict[str, Function]:
         builder.add_object_img(machine.emit_object(parsed))
 
     with LOCK:
-        with ExitStack() as running:
+        with _collector_paused(), ExitStack() as running:
             for module in modules:
                 names += module.names
-                text = str(module)
+                text, target = str(module), module.target
                 running.close()
-                work = partial(translate, _parsed(text, module.target), _machine(module.target))
+                work = partial(translate, _parsed(text, target), _machine(target))
                 running.enter_context(_meanwhile(work))
+                del module
+                gc.collect(0)
         for name in names:
             builder.export_symbol(name)
         number = next(_library_numbers)
         engine = _engine(number // _LIBRARIES_PER_ENGINE)
         library = builder.add_current_process().link(engine, f"canter{number}")
     return {name: Function(library[name], library) for name in names}
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """IR that outlived young collections would bring on full ones: 0.1 s each beside SciPy."""
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager
