@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import canter as ct
@@ -229,7 +228,6 @@ BAD = {
     "records": np.zeros(2, "f4,f4"),
     "masked values, the first at row 0, column 1": np.ma.masked_equal(TABLE, 1),
     "masked values, the first at row 1, column 0": list(np.ma.masked_equal([[0, 0], [1, 0]], 1)),
-    "sparse": scipy.sparse.csr_array(TABLE),
     "is None": None,
     "no real number": {"a": 1, "b": 2},
     "no features": np.zeros((3, 0)),

@@ -17,7 +17,7 @@ from sklearn.utils import estimator_checks
 
 import canter as ct
 from canter.runtime import compiler
-from canter.sklearn import MLPClassifier, MLPRegressor, NetworkRegressor, rows
+from canter.sklearn import MLPClassifier, MLPRegressor, NetworkRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -177,16 +177,11 @@ def test_a_fit_equals_as_many_partial_fits():
 
 @pytest.mark.parametrize("solver", ["adam", "lbfgs"])
 @pytest.mark.parametrize("form", [sparse.csr_array, sparse.csc_matrix])
-def test_sparse_rows_are_made_dense_in_pieces_and_train_alike(solver, form, monkeypatch):
+def test_sparse_rows_train_alike(solver, form):
     model, y = small("multiclass", solver=solver, early_stopping=True)
     table = np.where(X > 0.3, X * [1, 1, 100, 1], 0)
     expected = model.fit(table, y, WEIGHTS).predict_proba(table)
-    monkeypatch.setattr(rows, "_BLOCK_ELEMENTS", 16 * 4)
-    heights, toarray = [], sparse.csr_array.toarray
-    for kind in (sparse.csr_array, sparse.csr_matrix):
-        monkeypatch.setattr(kind, "toarray", lambda a: heights.append(a.shape[0]) or toarray(a))
     assert_allclose(model.fit(form(table), y, WEIGHTS).predict_proba(form(table)), expected, 1e-6)
-    assert max(heights) == 16
 
 
 @pytest.mark.parametrize(

@@ -245,7 +245,9 @@ class Network(Chain):
         if forward.notes["merges_batch"]:
             return out.reshape(-1)
         result = edge.outputs(out, layout, single)
-        unconverted = type(x) is np.ndarray and x.ndim and x.size and x.dtype == rows.dtype
+        unconverted = (
+            type(x) is np.ndarray and x.ndim and x.size and x.dtype == cast(Array, rows).dtype
+        )
         if unconverted and layout == self.layout == "BCHW" and result.ndim and not training:
             key = (x.shape, x.strides, x.dtype, precision)
             remembered(

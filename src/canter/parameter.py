@@ -68,7 +68,7 @@ class Parameter:
             raise ValueError(
                 f"{name} has shape {self.shape}, but the values have shape {array.shape}."
             )
-        return array.reshape(self.shape).copy()
+        return array.reshape(self.shape).copy("K")
 
     def _set(self, values: Array) -> None:
         self._unrounded, self._initial = values if self.seed is None else None, 0.0

@@ -1,7 +1,7 @@
 """Arrays with the batch first, as programs read them, and why a kernel has refused them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +11,7 @@ from canter.graph.trace import INPUT, TARGET, WEIGHT
 from canter.lowering.feeds import Feed, Form
 from canter.memory import Array
 from canter.runtime.program import Program, form_of
+from canter.sparse import SparseRows, Table
 
 _BLOCK_ELEMENTS = 1 << 18
 _NAMES = {INPUT: "x", TARGET: "y", WEIGHT: "sample_weight"}
@@ -22,7 +23,7 @@ class DataError(ValueError):
 
 @dataclass(frozen=True)
 class Data:
-    x: Array
+    x: Table
     y: Array | None = None
     weights: Array | None = None
     subset: Array | None = None
@@ -34,7 +35,7 @@ class Data:
         return len(self.x if self.subset is None else self.subset)
 
     @property
-    def slots(self) -> dict[int, Array]:
+    def slots(self) -> dict[int, Table]:
         arrays = {INPUT: self.x, TARGET: self.y, WEIGHT: self.weights}
         return {slot: array for slot, array in arrays.items() if array is not None}
 
@@ -47,15 +48,14 @@ class Data:
 
     def arguments(self, output: Array | None = None) -> tuple[Array, ...]:
         """One array for each slot. `x` fills those that the program does not touch."""
-        return tuple(
-            self.x if array is None else array for array in (self.x, output, self.y, self.weights)
-        )
+        x = self.x.lines if isinstance(self.x, SparseRows) else self.x
+        return tuple(x if array is None else array for array in (x, output, self.y, self.weights))
 
     def numbers(self, block: Any) -> Array:
         """Of the rows in one of the `blocks`."""
         return np.arange(*block.indices(len(self))) if isinstance(block, slice) else block
 
-    def blocks(self, array: Array) -> Iterator[Any]:
+    def blocks(self, array: Table) -> Iterator[Any]:
         """Indices of the rows in use, so few at a time that a copy of those rows is small."""
         size = max(_BLOCK_ELEMENTS // max(array[:1].size, 1), 1)
         for start in range(0, len(self), size):
@@ -65,6 +65,10 @@ class Data:
 
 def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
     """Raise an error that names the first cell which the program's kernels refuse."""
+    if isinstance(data.x, SparseRows):  # it may be far too large to look through as dense rows
+        suspects = data.x.infinite_rows()
+        suspects = suspects if data.subset is None else np.intersect1d(suspects, data.subset)
+        data = replace(data, subset=suspects) if len(suspects) else data
     for feed in program.plan.lowered.feeds:
         array = data.slots[feed.source.slot]
         for rows in data.blocks(array) if feed.valid else ():

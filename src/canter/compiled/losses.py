@@ -55,7 +55,7 @@ def check_outputs(loss: Loss, outputs: Array, rows: Sequence[int] | Array) -> No
 
 def _compile(loss: Loss, data: Data) -> Pass:
     assert data.y is not None
-    dtype = float_type(data.x)
+    dtype = float_type(data.x[:1])
     with tracing(Trace(dtype)):
         output = Tensor.of(nodes.Input(data.x.shape[1:], True, (), INPUT))
         elements = loss.elements(output, loss.target(data.y.shape[1:], output.shape))

@@ -1,4 +1,4 @@
-"""The only kernels that touch the caller's arrays. They never read or write past a row's end."""
+"""The kernels that touch the caller's dense arrays, and never read or write past a row's end."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def pieces(
             yield start.at_most(size - width) if size % width else start, width
 
 
-def _decode(view: View, dtype: DType, width: int) -> Value:
+def decode(view: View, dtype: DType, width: int) -> Value:
     """Numbers of any real type and byte order."""
     size = dtype.itemsize
     bits = view.as_type(np.dtype(f"u{size}")).load(width)
@@ -77,6 +77,8 @@ class Gather:
     whole: bool
     by_columns: bool
     """Threads share out the columns, and not the rows."""
+    staged: int = 0
+    """Unless 0, the rows come from a last operand, in which they lie so many bytes apart."""
 
     def cycles(self, target: Target) -> float:
         return self.capacity * (4 + self.size * (0.25 if self.contiguous else 2))
@@ -89,6 +91,8 @@ class Gather:
         numbers = k.view((order > 0).select(order + first * 8, counting.address))
         skipped = (order > 0).select(0, first * stride)
         data = k.view(call.job[Job.DATA + self.slot], _BYTE).at(skipped)
+        if self.staged:
+            numbers, stride, data = counting, k.value(self.staged), scaling.pop().as_type(_BYTE)
         ahead = min(max(_PREFETCH_BYTES // (self.size * self.dtype.itemsize), 2), ROWS_AHEAD)
         upcoming = numbers.at((call.job[Job.ROWS] - 1 - first - last).at_most(ahead))
         data = data.at(offsets[0]) if self.contiguous else data
@@ -103,7 +107,7 @@ class Gather:
                 offset = start * self.dtype.itemsize if self.contiguous else offsets[start]
                 for line in range(0, width * self.dtype.itemsize, CACHE_LINE):
                     later.at(offset + line).prefetch()
-                value = _decode(source.at(offset), self.dtype, width)
+                value = decode(source.at(offset), self.dtype, width)
                 if scaling:
                     shift, scale = (view.at(start).load(width) for view in scaling)
                     value = (value.to(FLOAT64) - shift) * scale
@@ -112,16 +116,24 @@ class Gather:
     def _checked(self, call: Call, value: Value, dtype: DType) -> Value:
         if self.valid is None:
             return value
-        low, high = self.valid
-        if self.whole:
-            good, value = _whole_within(value, int(low), int(high))
-        else:
-            value, largest = value.to(dtype), float(np.finfo(dtype).max)
-            low, high = max(low, -largest), min(high, largest)
-            good = value.call("fabs") <= high if low == -high else (value >= low) & (value <= high)
-        with call.k.when((~good).any()):
-            call.job[Job.BAD_DATA] = 1
+        if not self.whole:
+            return check_range(call, value, self.valid, dtype)
+        good, value = _whole_within(value, *map(int, self.valid))
+        _insist(call, good)
         return value
+
+
+def check_range(call: Call, value: Value, valid: tuple[float, float], dtype: DType) -> Value:
+    """`value` in `dtype`, in which it has to be finite and `valid`."""
+    value, largest = value.to(dtype), float(np.finfo(dtype).max)
+    low, high = max(valid[0], -largest), min(valid[1], largest)
+    _insist(call, value.call("fabs") <= high if low == -high else (value >= low) & (value <= high))
+    return value
+
+
+def _insist(call: Call, good: Value) -> None:
+    with call.k.when((~good).any()):
+        call.job[Job.BAD_DATA] = 1
 
 
 def _whole_within(value: Value, low: int, high: int) -> tuple[Value, Value]:

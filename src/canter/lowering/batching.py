@@ -1,12 +1,14 @@
 """How a batch is laid out and cut up. Shapes alone decide, so sums never depend on the threads."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from canter.codegen.target import Target
 from canter.graph import nodes
 from canter.graph.trace import Graph
+from canter.lowering.feeds import Form, entries_read
 from canter.memory import round_up
 
 _MOST_SHARDS = 64
@@ -42,20 +44,23 @@ class Batching:
         return self.panel * self.panels
 
 
-def candidates(graph: Graph, rows: int, target: Target) -> list[Batching]:
+def candidates(
+    graph: Graph, forms: Mapping[int, Form], rows: int, target: Target
+) -> list[Batching]:
     """The batchings worth estimating for batches of `rows`."""
     lanes, options = target.lanes(graph.dtype), []
     if rows > lanes // 8:
-        options.append(_in_lanes(graph, rows, target))
+        options.append(_in_lanes(graph, forms, rows, target))
     if round_up(rows, lanes) > 1.25 * rows:
         panels = 1 if rows <= 8 else -(-rows // 6)
         options.append(Batching(False, -(-rows // panels), panels, 1, 1, rows))
     return options
 
 
-def _in_lanes(graph: Graph, rows: int, target: Target) -> Batching:
+def _in_lanes(graph: Graph, forms: Mapping[int, Form], rows: int, target: Target) -> Batching:
     lanes, order = target.lanes(graph.dtype), graph.nodes()
-    size, shards = (rows, 1) if _is_coupled(order) else _cut(_Load.of(order), rows, graph, target)
+    load = _Load.of(order, forms, lanes)
+    size, shards = (rows, 1) if _is_coupled(order) else _cut(load, rows, graph, target)
     windows = (node.window for node in order if isinstance(node, nodes.Product | nodes.Pool))
     vectors = -(-size // lanes)
     # Images have places to fill a tile with, and stay in the cache longer in narrow panels.
@@ -108,15 +113,18 @@ class _Load(NamedTuple):
     """Over all rows."""
 
     @classmethod
-    def of(cls, order: list[nodes.Node]) -> "_Load":
+    def of(cls, order: list[nodes.Node], forms: Mapping[int, Form], lanes: int) -> "_Load":
         def size(*kinds: type) -> int:
             return sum(math.prod(node.shape) for node in order if isinstance(node, kinds))
 
-        products = [node for node in order if isinstance(node, nodes.Product)]
+        sparse = {node: count for node in order if (count := entries_read(node, forms, lanes))}
+        products = [n for n in order if isinstance(n, nodes.Product) and n not in sparse]
         values = size(nodes.Product, nodes.InputGradient, nodes.Input, nodes.Lookup) + 1
+        values -= max((node.inputs[0].shape[0] for node in sparse), default=0)
         wide = (node.inputs[0] for node in products if is_wide(node))
         private = sum(x.shape[0] for x in wide if nodes.is_picked(x))
         work = sum(math.prod(node.inputs[1].shape + node.shape[1:]) for node in products)
+        work += sum(count * node.shape[0] * lanes for node, count in sparse.items())
         sums = sum(math.prod(node.shape) for node in order if nodes.sums_rows(node))
         weights = sum(math.prod(node.inputs[1].shape) for node in products)
         return cls(

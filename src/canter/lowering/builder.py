@@ -15,6 +15,7 @@ from canter.graph.trace import Graph
 from canter.graph.window import Padding
 from canter.kernels.nest import FIRST_ROW, Access, Draw, Index, Place, Word
 from canter.kernels.protocol import Context, Space
+from canter.kernels.sparse import Entries, Scatter
 from canter.kernels.transfer import ROWS_AHEAD, Gather
 from canter.lowering import sums
 from canter.lowering.batching import Batching
@@ -22,7 +23,7 @@ from canter.lowering.feeds import Feed, Form
 from canter.lowering.layout import Buffer, Layout, squeezed, strides_of
 from canter.lowering.tasks import Phase, Stage, Task
 from canter.lowering.worklist import Worklist
-from canter.memory import Shape
+from canter.memory import Array, Shape
 
 _FORMULAS = (nodes.Setting, nodes.Position, nodes.RowCount, nodes.RealRow, nodes.Noise)
 """Nodes that take no memory, and are worked out wherever they are read."""
@@ -48,6 +49,8 @@ class Builder(Worklist):
         self.feeding: list[Task] = []
         """Reading the caller's arrays comes before all other work."""
         self.gathered: list[Feed] = []
+        self.sparse: dict[Node, tuple[Entries, list[Buffer]]] = {}
+        """How dense layers read sparse data, and with which operands."""
         self._copies: dict[tuple[Node, Padding | int], Layout] = {}
         self._stored = {node: number for number, node in enumerate(graph.stored())}
         self._settings = Buffer(1 + graph.settings, FLOAT64, Space.STEP)
@@ -118,7 +121,7 @@ class Builder(Worklist):
         """`node` with each sample in one piece."""
         if node not in self.in_rows and node in self.feeds:
             rows = self.allocate_rows(node.shape)
-            self.in_rows[node] = self._gather(self.feeds[node], rows, node in self.by_columns)
+            self.in_rows[node] = self.gather(self.feeds[node], rows, node in self.by_columns)
         elif node not in self.in_rows:
             self.in_rows[node] = self.turned(self.dense(self.layout(node)), to_panels=False)
         return self.in_rows[node]
@@ -127,21 +130,44 @@ class Builder(Worklist):
         """A fed node in rows of integers, checked to lie below `count`."""
         if (node, count) not in self._copies:
             feed = replace(self.feeds[node], valid=(0, count - 1), whole=True)
-            self._copies[node, count] = self._gather(feed, self.allocate_rows(node.shape, INT32))
+            self._copies[node, count] = self.gather(feed, self.allocate_rows(node.shape, INT32))
         return self._copies[node, count]
 
-    def _gather(self, feed: Feed, rows: Layout, by_columns: bool = False) -> Layout:
-        offsets, batching = feed.offsets(), self.batching
-        contiguous = bool((np.diff(offsets) == feed.form.dtype.itemsize).all())
+    def gather(self, feed: Feed, rows: Layout, by_columns: bool = False) -> Layout:
+        batching, (staged, offsets) = self.batching, self._source(feed)
+        dtype = FLOAT64 if staged else feed.form.dtype
+        contiguous = bool((np.diff(offsets) == dtype.itemsize).all())
         counting = np.arange(batching.chunk + ROWS_AHEAD)
         arrays = (counting, offsets[: 1 if contiguous else None], *feed.scaling)
         buffers = [rows.buffer, *(self.constant(array, array.dtype).buffer for array in arrays)]
         sizes = offsets.size, rows.row_strides[1], batching.chunk, batching.panel
-        source = feed.source.slot, feed.form.dtype
+        source = feed.source.slot, dtype
         routine = Gather(*source, *sizes, contiguous, feed.valid, feed.whole, by_columns)
+        if staged:
+            routine = replace(routine, staged=staged.row_strides[1] * dtype.itemsize)
+            buffers.append(staged.buffer)
         self.gathered.append(feed)
         self.feeding.append(Task("gather", Phase.SWEEP, routine, buffers, {rows.buffer}))
         return rows
+
+    def _source(self, feed: Feed) -> tuple[Layout | None, Array]:
+        """For sparse data, dense rows of the columns in use. And the elements' bytes into a row."""
+        if not feed.form.sparsity:
+            return None, feed.offsets()
+        used, places = np.unique(feed.elements), np.full(feed.source.shape, -1)
+        places[used], rows = np.arange(len(used)), self.allocate_rows(used.shape, FLOAT64)
+        routine = Scatter(self.entries(feed), len(used), rows.row_strides[1], self.batching.chunk)
+        buffers = [rows.buffer, self.constant(places, INT32).buffer]
+        self.feeding.append(Task("scatter", Phase.SWEEP, routine, buffers, {rows.buffer}))
+        return rows, places[feed.elements.ravel()] * FLOAT64.itemsize
+
+    def entries(self, feed: Feed) -> Entries:
+        """Of a sparse feed, as the caller has them."""
+        form, source = feed.form, feed.source
+        assert form.sparsity
+        column_dtype, typical = form.sparsity
+        columns, rows = source.shape[0], self.batching.rows
+        return Entries(source.slot, form.dtype, column_dtype, columns, typical * rows)
 
     # Computing nodes
 

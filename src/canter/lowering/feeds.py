@@ -1,6 +1,7 @@
 """What is read from the caller's arrays. Picking and rescaling happen in the reading itself."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,11 +12,18 @@ from canter.graph import nodes
 from canter.memory import Array, Shape
 
 
+class Sparsity(NamedTuple):
+    column_dtype: DType
+    entries: int
+    """In a typical row."""
+
+
 class Form(NamedTuple):
     """How one sample lies in the caller's array."""
 
     dtype: DType
     strides: Shape
+    sparsity: Sparsity | None = None
 
 
 @dataclass(frozen=True)
@@ -53,3 +61,15 @@ class Feed:
         """For each element, in bytes from the start of the caller's row."""
         places = np.unravel_index(self.elements.ravel(), self.source.shape or (1,))
         return np.array(self.form.strides or (0,), np.int64) @ np.array(places, np.int64)
+
+
+def entries_read(node: nodes.Node, forms: Mapping[int, Form], lanes: int) -> int:
+    """A row's, for a dense layer on data so sparse that it pays to skip the zeros. Else 0."""
+    if not isinstance(node, nodes.Product) or node.window.kernel or node.groups > 1:
+        return 0
+    read = node.inputs[0]
+    x, shift = (read.inputs[0], read.shift) if isinstance(read, nodes.Rescale) else (read, 0)
+    if not (isinstance(x, nodes.Input) and (sparsity := forms[x.slot].sparsity)):
+        return 0
+    entries = sparsity.entries + int(np.count_nonzero(np.broadcast_to(shift, x.shape)))
+    return entries if entries * lanes <= x.shape[0] else 0

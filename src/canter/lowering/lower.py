@@ -43,7 +43,7 @@ def lower_graph(graph: Graph, forms: Mapping[int, Form], rows: int, target: Targ
     """For batches of up to `rows`, in the layout that is estimated to be the faster one."""
     options = [
         _lower(Builder(graph, forms, batching, target))
-        for batching in candidates(graph, rows, target)
+        for batching in candidates(graph, forms, rows, target)
     ]
     return min(options, key=lambda option: option.cycles(target)) if options[1:] else options[0]
 

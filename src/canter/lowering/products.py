@@ -8,8 +8,9 @@ from canter.graph import nodes
 from canter.graph.window import Padding, Window
 from canter.kernels.nest import Axis, Index, at
 from canter.kernels.protocol import Context
-from canter.lowering import columns, halves, winograd
+from canter.lowering import columns, halves, sparse, winograd
 from canter.lowering.builder import Builder
+from canter.lowering.feeds import entries_read
 from canter.lowering.layout import Layout
 from canter.lowering.rules import lower
 from canter.lowering.tasks import Stage
@@ -126,6 +127,8 @@ def _define(b: Builder, stage: Stage, node: nodes.Node, weight: nodes.Node, tota
 
 @lower.register
 def _(node: nodes.Product, b: Builder) -> None:
+    if entries_read(node, b.forms, b.lanes):
+        return sparse.multiply(b, node)
     if columns.suit(b, node):
         return columns.multiply(b, node)
     if tiles := _tiles(b, node):
@@ -139,6 +142,8 @@ def _(node: nodes.Product, b: Builder) -> None:
 
 @lower.register
 def _(node: nodes.WeightGradient, b: Builder) -> None:
+    if entries_read(node.of, b.forms, b.lanes):
+        return sparse.weight_gradient(b, node)
     if tiles := _tiles(b, node):
         return winograd.weight_gradient(b, node, tiles)
     change, source = b.layout(node.inputs[0]), node.inputs[1]

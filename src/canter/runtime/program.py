@@ -11,12 +11,13 @@ from canter.graph.structure import structure
 from canter.graph.trace import Graph
 from canter.kernels.driver import BARRIER_BYTES
 from canter.kernels.protocol import Instruction, Job, Space
-from canter.lowering.feeds import Form
+from canter.lowering.feeds import Form, Sparsity
 from canter.lowering.layout import Buffer
 from canter.memory import Array, address_of, allocate
 from canter.runtime import cores
 from canter.runtime.native import runtime
 from canter.runtime.plans import Plan, shared
+from canter.sparse import SparseRows, Table
 
 
 class Joining(NamedTuple):
@@ -31,7 +32,9 @@ class Joining(NamedTuple):
 Join = Callable[[Array], Joining]
 
 
-def form_of(array: Array) -> Form:
+def form_of(array: Table) -> Form:
+    if isinstance(array, SparseRows):
+        return Form(array.values.dtype, (), Sparsity(array.columns.dtype, array.entries))
     steps = zip(array.strides[1:], array.shape[1:])
     return Form(array.dtype, tuple(stride if size > 1 else 0 for stride, size in steps))
 

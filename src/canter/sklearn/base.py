@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
@@ -16,7 +17,7 @@ from canter.memory import Array
 from canter.network import Network
 from canter.sklearn.heads import Head, reads_margins
 from canter.sklearn.labels import Labels
-from canter.sklearn.rows import Rows, dense, outputs
+from canter.sklearn.rows import Rows, outputs
 from canter.sklearn.tables import validated
 from canter.training import edge
 
@@ -96,7 +97,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Checked and encoded. Rows for validation come without a lesson."""
         reset = lesson is not None and lesson.fresh
         X, y = validated(self, X, y, reset=reset, multi_output=True, **self._reading)
-        y = dense(y)
+        y = y.toarray() if sparse.issparse(y) else y
         if y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
         if weights is not None:

@@ -207,8 +207,7 @@ class MLP(Estimator):
         result = lbfgs.minimize(
             network,
             rows,
-            self._head.objective(None),
-            self.alpha,
+            self._head.objective(float(self.alpha)),
             options={"maxiter": self.max_iter, "maxfun": self.max_fun, "gtol": self.tol},
             callback=report if self.verbose else None,
         )

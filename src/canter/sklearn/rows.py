@@ -1,6 +1,5 @@
-"""Checked rows on their way to a network. Sparse ones are made dense a few at a time."""
+"""Checked rows on their way to a network."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,33 +10,17 @@ from sklearn.model_selection import train_test_split
 from canter.arrays import with_whole_rows
 from canter.memory import Array
 from canter.network import Network
-from canter.runtime.native import runtime
-
-_BLOCK_ELEMENTS = 1 << 21
-_BLOCK_ROWS = 2000
-"""With these, an ordinary table's block stays in the cache."""
-
-
-def dense(X: Any) -> Any:
-    return X.toarray() if sparse.issparse(X) else X
-
-
-def blocks(X: Any) -> list[slice]:
-    """Ranges of rows, each small enough to copy."""
-    size = min(max(_BLOCK_ELEMENTS // X.shape[1], 1), _BLOCK_ROWS)
-    return [slice(start, start + size) for start in range(0, X.shape[0], size)]
 
 
 def outputs(network: Network, X: Any) -> Array:
     """The network's outputs, with the rows first whatever its layout."""
-    if not isinstance(X, np.ndarray):
-        return np.concatenate([outputs(network, X[rows].toarray()) for rows in blocks(X)])
-    result: Array = (
-        np.moveaxis(network(np.moveaxis(X, 0, -1)), -1, 0)
-        if network.layout == "WHCB"
-        else network(X)
-    )
+    last = network.layout == "WHCB"
+    result: Array = np.moveaxis(network(_rows_last(X)), -1, 0) if last else network(X)
     return result
+
+
+def _rows_last(X: Any) -> Any:
+    return X.T if sparse.issparse(X) else np.moveaxis(X, 0, -1)
 
 
 @dataclass(frozen=True)
@@ -78,33 +61,14 @@ class Rows:
 
     def batch(self, network: Network) -> tuple[Array, ...]:
         """`(x, y)` or `(x, y, weights)`, in the network's layout."""
-        x, y = dense(self.X), self.y
+        x, y = self.X, self.y
         if network.layout == "WHCB":
-            x, y = np.moveaxis(x, 0, -1), y.T
+            x, y = _rows_last(x), y.T
         return (x, y) if self.weights is None else (x, y, self.weights)
 
     def arguments(self, network: Network, size: int | None, shuffle: bool) -> dict[str, Any]:
         """For `Network.fit`, to train on these rows in batches of `size`."""
-        if sparse.issparse(self.X):
-            return {"x": Batches(self, network, size or len(self), shuffle)}
-        rows = replace(self, X=with_whole_rows(self.X)) if shuffle else self
+        scattered = shuffle and not sparse.issparse(self.X)
+        rows = replace(self, X=with_whole_rows(self.X)) if scattered else self
         arrays = dict(zip(["x", "y", "sample_weight"], rows.batch(network)))
         return arrays | {"batch_size": size, "shuffle": shuffle}
-
-
-@dataclass(frozen=True)
-class Batches:
-    """Dense batches of sparse rows: the very ones that `fit` would take from a dense array."""
-
-    rows: Rows
-    network: Network
-    size: int
-    shuffle: bool
-
-    def __iter__(self) -> Iterator[tuple[Array, ...]]:
-        count, standing = len(self.rows), self.network.standing
-        order = np.arange(count, dtype=np.int64)
-        if self.shuffle and count > self.size:
-            order = runtime().shuffled(count, standing.seed, standing.epoch)
-        for start in range(0, count, self.size):
-            yield self.rows[order[start : start + self.size]].batch(self.network)

@@ -1,14 +1,16 @@
 """Which columns are badly scaled, and the shift and scale that mend them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from canter.layers.normalization import Standardize
 from canter.memory import Array
-from canter.sklearn.rows import blocks, dense
 
+_BLOCK_ELEMENTS, _LEAST_ROWS, _LONG_ROW = 1 << 15, 16, 32
 _LARGE = 4.0
 _NARROW = 0.5
 """Columns scaled to [0, 1] span more than this, even in a part of their rows."""
@@ -32,29 +34,75 @@ class Statistics(NamedTuple):
     @classmethod
     def of(cls, table: Any, weights: Array | None) -> "Statistics":
         weights = np.ones(table.shape[0]) if weights is None else weights
-        shares = weights / weights.sum()
-
-        def columns(rows: slice) -> Array:
-            """Reductions are quickest along the last axis."""
-            block = dense(table[rows])
-            block = block if shares[rows].all() else block[shares[rows] > 0]
-            return np.array(block.T, np.float64, order="C")
-
-        parts = [rows for rows in blocks(table) if shares[rows].any()]
-        ends = np.array([(part.min(1), part.max(1)) for part in map(columns, parts)])
-        low, high = ends[:, 0].min(0), ends[:, 1].max(0)
+        kind = _SparseColumns if sparse.issparse(table) else _DenseColumns
+        columns = kind(table, weights / weights.sum())
+        low, high = columns.ends()
         # Mapped to [-1, 1] first, timestamps keep their digits and no square overflows.
         middle, radius = low / 2 + high / 2, high / 2 - low / 2
-        sums = np.zeros((3, table.shape[1]))
-        for rows in parts:
-            values, share = columns(rows), shares[rows][shares[rows] > 0]
-            sums[2] += np.einsum("cr,r->c", values != 0, share)
-            values -= middle[:, None]
-            values /= np.where(radius > 0, radius, 1)[:, None]
-            sums[0] += np.einsum("cr,r->c", values, share)
-            sums[1] += np.einsum("cr,cr,r->c", values, values, share)
-        std = radius * np.sqrt(np.maximum(sums[1] - sums[0] ** 2, 0))
-        return cls(middle + radius * sums[0], std, high - low, sums[2])
+        mean, square, filled = columns.means(middle, np.where(radius > 0, radius, 1))
+        std = radius * np.sqrt(np.maximum(square - mean**2, 0))
+        return cls(middle + radius * mean, std, high - low, filled)
+
+
+class _DenseColumns:
+    def __init__(self, table: Array, shares: Array) -> None:
+        self.table, self.shares = table, shares
+
+    def _blocks(self) -> Iterator[tuple[Array, Array]]:
+        """The columns of some rows that have weight, and those rows' shares."""
+        size = max(_BLOCK_ELEMENTS // self.table.shape[1], _LEAST_ROWS)
+        for start in range(0, len(self.table), size):
+            block, shares = self.table[start : start + size], self.shares[start : start + size]
+            if not shares.all():
+                block, shares = block[shares > 0], shares[shares > 0]
+            if len(block):  # NumPy is slow where the axis that lies in one piece is short
+                order: Any = "C" if block.shape[1] < _LONG_ROW else "F"
+                yield np.asarray(block.T, np.float64, order), shares
+
+    def ends(self) -> tuple[Array, Array]:
+        low, high = np.full(self.table.shape[1], np.inf), np.full(self.table.shape[1], -np.inf)
+        for block, _ in self._blocks():
+            low, high = np.minimum(low, block.min(1)), np.maximum(high, block.max(1))
+        return low, high
+
+    def means(self, middle: Array, radius: Array) -> Array:
+        """Of `(value - middle) / radius`, of its square, and of `value != 0`."""
+        sums = np.zeros((3, len(middle)))
+        for block, shares in self._blocks():
+            values = block - middle[:, None]
+            values /= radius[:, None]
+            sums[0] += np.einsum("cr,r->c", values, shares)
+            sums[1] += np.einsum("cr,r->c", np.square(values, values), shares)
+            sums[2] += np.einsum("cr,r->c", np.not_equal(block, 0, values), shares)
+        return sums
+
+
+class _SparseColumns:
+    """The same, from the entries alone."""
+
+    def __init__(self, table: Any, shares: Array) -> None:
+        if not (shares.all() and table.has_canonical_format):
+            table, shares = table[shares > 0], shares[shares > 0]  # a copy
+            table.sum_duplicates()
+        self.values, self.count = table.data.astype(np.float64, copy=False), table.shape[1]
+        self.columns = table.indices.astype(np.intp)
+        self.shares = np.repeat(shares, np.diff(table.indptr))
+        self.has_gaps = np.bincount(self.columns, minlength=self.count) < table.shape[0]
+
+    def ends(self) -> tuple[Array, Array]:
+        low, high = (np.where(self.has_gaps, 0, end) for end in (np.inf, -np.inf))
+        np.minimum.at(low, self.columns, self.values)
+        np.maximum.at(high, self.columns, self.values)
+        return low, high
+
+    def means(self, middle: Array, radius: Array) -> Array:
+        def summed(values: Any) -> Array:
+            return np.bincount(self.columns, values * self.shares, self.count)
+
+        values = (self.values - middle[self.columns]) / radius[self.columns]
+        gaps, zero = 1 - summed(1), np.where(self.has_gaps, -middle, 0) / radius
+        mean, square = summed(values) + gaps * zero, summed(values**2) + gaps * zero**2
+        return np.array([mean, square, summed(self.values != 0)])
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,9 @@ from canter.functions.losses import binary_cross_entropy, cross_entropy
 from canter.network import Network
 from canter.optimizers.base import Optimizer
 from canter.sklearn.base import Classifier, Estimator, Lesson, Regressor
-from canter.sklearn.rows import Batches, Rows
+from canter.sklearn.rows import Rows
 from canter.sklearn.tables import check_order
 from canter.training import edge
-
-_VALIDATION_BATCH = 256
 
 
 @dataclass(eq=False, repr=False)
@@ -66,15 +64,13 @@ class Wrapper(Estimator):
             loss=self._head.loss,
             optimizer=optimizer,
             epochs=1 if lesson.partial else self.epochs,
-            validation=held and Batches(self._prepared(held), network, _VALIDATION_BATCH, False),
+            validation=held and self._prepared(held).batch(network),
             patience=patience,
             progress=bool(self.verbose),
         )
 
     def _prepared(self, rows: Rows) -> Rows:
-        """With weights of mean 1: `fit` cannot see to that for data that comes in batches."""
-        weights = None if rows.weights is None else rows.weights / rows.weights.mean()
-        return Rows(rows.X, self._head.targets(rows.y), weights)
+        return replace(rows, y=self._head.targets(rows.y))
 
     def _start(self, rows: Rows) -> Optimizer | None:
         """Copy the network, and give the copy of the optimizer that goes with it."""

@@ -20,6 +20,7 @@ from canter.layers.base import Layer
 from canter.layers.normalization import Standardize
 from canter.memory import Array
 from canter.schedules import Schedule
+from canter.sparse import SparseRows, Table
 from canter.training.history import History
 from canter.training.options import Call
 from canter.training.preparing import Loader
@@ -187,6 +188,12 @@ def _fingerprint(parts: Iterable[Data]) -> str:
     for data in parts:
         for array in data.slots.values():
             digest.update(repr((len(data), array[:1].size)).encode())
-            for rows in data.blocks(array):
-                digest.update(np.ascontiguousarray(array[rows], "<f8").data)
+            for block in _contents(data, array):
+                digest.update(np.ascontiguousarray(block, "<f8").data)
     return digest.hexdigest()
+
+
+def _contents(data: Data, array: Table) -> Iterable[Array]:
+    if isinstance(array, SparseRows):
+        return array.canonical(data.subset)
+    return (array[rows] for rows in data.blocks(array))

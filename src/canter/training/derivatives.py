@@ -10,6 +10,7 @@ from canter.compiled.data import Data
 from canter.compiled.passes import Pass
 from canter.layers.shapes import Flatten
 from canter.memory import Array
+from canter.sparse import Table
 from canter.training import edge
 from canter.training.scoring import blame_outputs
 from canter.training.splitting import normalized
@@ -25,7 +26,7 @@ def _copies(compiled: Pass) -> dict[str, Array]:
     return {key: array.copy() for key, array in compiled.notes["gradients"].items()}
 
 
-def _check_rows_are_apart(network: "Network", rows: Array) -> None:
+def _check_rows_are_apart(network: "Network", rows: Table) -> None:
     merging = (isinstance(layer, Flatten) and not layer.keep_batch for _, layer in network.walk())
     if len(rows) > 1 and any(merging):
         raise ValueError("Flatten(keep_batch=False) has no gradients on batches. Use Flatten().")

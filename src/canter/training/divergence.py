@@ -6,6 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from canter.functions.loss import Loss
+from canter.memory import Array
 from canter.optimizers.base import Optimizer
 from canter.parameter import Parameter
 from canter.schedules import rates
@@ -23,6 +24,9 @@ _SNAPSHOT_SECONDS = 0.25
 _SNAPSHOT_SHARE = 0.01
 _SNAPSHOT_GROWTH = 1.5
 """However short the epochs, a snapshot is taken whenever their number has grown by this factor."""
+_WEIGHTS_FOR_A_STEP, _MOST_STEPS_BETWEEN = 20_000, 64
+"""But a copy of many weights takes several steps' time, so then it waits for more of them."""
+_SMALL = 1 << 14
 _SETBACK = 0.25
 """How far the loss may be above its lowest, as a share of it, for training to count as sound."""
 
@@ -41,6 +45,13 @@ def advice(optimizer: Optimizer, loss: Loss) -> str:
     return f"{usual} {loss!r} also needs {loss.need.what} at every step." if loss.need else usual
 
 
+def _is_within(array: Array, bound: float) -> bool:
+    """Counting is the quicker way for small arrays, but takes memory."""
+    if array.size < _SMALL:
+        return bool(np.count_nonzero(abs(array) <= bound) == array.size)
+    return bool(array.max() <= bound and array.min() >= -bound)
+
+
 class Watch:
     """A snapshot counts as good once the steps after it have had about the lowest loss so far."""
 
@@ -52,6 +63,8 @@ class Watch:
         """Since the candidate was taken."""
         self._usual: float | None = None
         self._due, self._due_epoch = perf_counter() + _SNAPSHOT_SECONDS, 2.0
+        weights = sum(array.size for array in start.arrays.values())
+        self._steps_between = min(weights // _WEIGHTS_FOR_A_STEP, _MOST_STEPS_BETWEEN)
 
     def observe(self, stretch: Stretch, epochs_before: int) -> None:
         self._loss += stretch.loss
@@ -66,7 +79,9 @@ class Watch:
     def keep(self, epochs: int) -> None:
         """Take a snapshot, if one is due after this many epochs."""
         now = perf_counter()
-        due = self._rows and (now > self._due or epochs >= self._due_epoch)
+        steps = self._source.standing.steps - self._candidate.standing.steps
+        grown = epochs >= self._due_epoch and steps >= self._steps_between
+        due = self._rows and (now > self._due or grown)
         if not self._call.company.gather(due)[0]:
             return
         loss, first = self._loss / self._rows, self._source.first_loss or 0.0
@@ -87,14 +102,14 @@ class Watch:
         """The last step's update has no later loss to give it away."""
         network = self._call.network
         for parameter in network.programs().parameters(network, trainable=True):
-            if np.count_nonzero(np.isfinite(parameter.array)) < parameter.array.size:
+            if not _is_within(parameter.array, np.finfo(parameter.dtype).max):
                 raise Diverged(epoch)
 
     def check_result(self, losses: list[float]) -> None:
         """At the end of a `fit` whose epochs had these losses."""
         network = self._call.network
         parameters = network.programs().parameters(network, trainable=True)
-        large = [p for p in parameters if np.count_nonzero(abs(p.array) <= _LEAP) < p.array.size]
+        large = [p for p in parameters if not _is_within(p.array, _LEAP)]
         if large:
             self.check_weights(len(losses))
         if self._source.first_loss is None:

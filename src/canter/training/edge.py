@@ -21,6 +21,7 @@ from canter.layers.containers import Chain, Concat, Residual
 from canter.layers.normalization import BatchNorm, LayerNorm, Standardize
 from canter.layers.shapes import Dropout, Flatten, Reshape
 from canter.memory import Array, Shape
+from canter.sparse import SparseRows, Table, is_sparse
 
 if TYPE_CHECKING:
     from canter.network import Network
@@ -33,12 +34,14 @@ _KEEPING = (*_BLIND, Standardize, BatchNorm, LayerNorm)
 
 def inputs(
     network: "Network", x: Any, layout: str | None = None, targets: Array | None = None
-) -> tuple[Array, bool]:
+) -> tuple[Table, bool]:
     """`x` with the batch first, and whether it came as one sample without a batch axis."""
     if not len(network):
         raise ValueError("The network has no layers. Give it some, or use add_layer.")
     layout = layout or network.layout
-    array = as_array(x)
+    if is_sparse(x) and x.ndim == 2:
+        return SparseRows(x.T if layout == "WHCB" else x), False
+    array = as_array(x.toarray() if is_sparse(x) else x)
     if array is not x and (order := column_order(x, columns(network, layout))):
         array = array[..., order]
     if array.ndim > 1:
@@ -113,7 +116,7 @@ def pairs(network: "Network", x: Any, y: Any, weights: Any = None) -> tuple[Data
     return Data(rows, targets, weights, columns=columns(network)), single
 
 
-def target_rows(network: "Network", rows: Array, single: bool, targets: Array, name: str) -> Array:
+def target_rows(network: "Network", rows: Table, single: bool, targets: Array, name: str) -> Array:
     """`targets` with the batch first, one for each of `rows`."""
     layout = network.layout
     if single and targets.size == 1:
@@ -132,7 +135,7 @@ def target_rows(network: "Network", rows: Array, single: bool, targets: Array, n
     return targets
 
 
-def _output_shape(network: "Network", rows: Array) -> Shape:
+def _output_shape(network: "Network", rows: Table) -> Shape:
     """Of one row's output, channels first."""
     programs, sample = network.programs(), rows.shape[1:]
     shape: Shape = remembered(

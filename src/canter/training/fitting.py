@@ -92,11 +92,12 @@ class _Loop:
         if resumed:
             self._commit()
         starting.fit_standardizers(source, self.undo)
+        met = set(self.optimizer.memory)
         ending = source.trainer().ending
         if isinstance(self.validation, list):  # so that wrong shapes show at once
             wanted = self.objective.loss, bool(options.metrics), options.bfloat16
             network.programs().scoring(network, self.validation[0], *wanted)
-        start = Snapshot.take(self.call)
+        start = Snapshot.take(self.call, self.optimizer.memory.keys() - met)
         if not resumed:
             self.undo.callback(start.restore, network, self.optimizer)
             if self.checkpoint:

@@ -1,6 +1,7 @@
 """How far a network's training has come, and snapshots of it."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -93,10 +94,17 @@ class Snapshot:
         )
 
     @classmethod
-    def take(cls, call: "Call") -> "Snapshot":
-        """With copies. Frozen layers are left out, unless a callback might thaw them."""
+    def take(cls, call: "Call", new: Iterable[Parameter] = ()) -> "Snapshot":
+        """With copies. Frozen layers are left out, unless a callback might thaw them.
+
+        So is the optimizer's state of parameters that are `new` to it, which `restore` makes anew.
+        """
         network, programs = call.network, call.network.programs()
         now = cls.of(network, call.optimizer, programs.parameters(network, not call.calls_back))
+        for parameter in new:
+            del now.missed[parameter]
+            for state in call.optimizer.memory[parameter].arrays.values():
+                del now.arrays[state]
         for parameter, array in now.arrays.items():
             copy = programs.spare.pop(parameter, None)
             if copy is None or copy.dtype != array.dtype:

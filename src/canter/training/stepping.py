@@ -12,6 +12,7 @@ from canter.compiled.trainer import Trainer
 from canter.functions.loss import Loss
 from canter.memory import Array
 from canter.optimizers.base import Optimizer
+from canter.sparse import Table
 from canter.training import edge
 from canter.training.divergence import DivergenceError, advice
 from canter.training.scoring import blame_outputs
@@ -40,14 +41,14 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
         and known.trainer.revision == known.optimizer.revision
         and (known.objective is standing.objective if loss is None else known.loss is loss)
     ):
-        return _take(network, known, (x, x, y))
+        return _take(network, known, x, (x, x, y))
     objective, optimizer = standing.objective_for(loss), standing.optimizer_for(optimizer)
     data = edge.pairs(network, x, y)[0]
     trainer = programs.trainer(network, data, batch_size(len(data)), objective, optimizer)
     # A plain function may read variables that change, so it has to be traced for each step.
     steady = loss if isinstance(loss, Loss | Objective | str) else None
     plan = _Plan(steady, objective, trainer, optimizer)
-    mean = _take(network, plan, data.arguments()[:3])
+    mean = _take(network, plan, data.x, data.arguments()[:3])
     edge.remember_columns(network, x)
     edge.hand_down_columns(network)
     standing.sample_shape = data.x.shape[1:]
@@ -59,7 +60,7 @@ def step(network: "Network", x: Any, y: Any, loss: Any, optimizer: Any) -> float
     return mean
 
 
-def _take(network: "Network", plan: _Plan, arrays: tuple[Array, ...]) -> float:
+def _take(network: "Network", plan: _Plan, x: Table, arrays: tuple[Array, ...]) -> float:
     standing, (_, objective, trainer, optimizer) = network.standing, plan
     before = optimizer.steps
     try:
@@ -70,7 +71,7 @@ def _take(network: "Network", plan: _Plan, arrays: tuple[Array, ...]) -> float:
             standing.objective, standing.optimizer = objective, optimizer
     if done > 0:
         return total / len(arrays[0])
-    data = Data(arrays[0], arrays[2], columns=edge.columns(network))
+    data = Data(x, arrays[2], columns=edge.columns(network))
     if done < 0:
         blame(trainer.program, data, network.dtype)
     blame_outputs(network, data, objective.loss)
