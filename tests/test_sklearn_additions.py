@@ -358,3 +358,48 @@ def test_a_kept_list_of_weights_changes_only_the_item_that_is_assigned():
     kept[1][0] = 5
     assert_array_equal(model.coefs_[0], first)
     assert model.coefs_[1].sum() == 12
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame])
+def test_a_few_rows_get_the_answers_and_the_errors_that_many_do(kind):
+    def frame(values):
+        return kind(dict(zip("abc", values.T)))
+
+    values = np.random.default_rng(0).integers(-2, 3, (300, 3))
+    model = regressor().fit(frame(values), values[:, 0])
+    for dtype in (int, float, np.float32):
+        many = model.predict(frame(values.astype(dtype)))
+        assert_allclose(model.predict(frame(values[:2].astype(dtype))), many[:2], 1e-12)
+    for call in (model.predict, lambda table: model.partial_fit(table, values[:2, 0])):
+        with pytest.raises(ValueError, match="same order"):
+            call(frame(values[:2])[list("cab")])
+        with pytest.raises(ValueError, match="Column 'b' of X holds infinity"):
+            call(frame(np.add(values[:2], [0, np.inf, 0])))
+        with pytest.warns(UserWarning, match="feature names"):
+            call(values[:2])
+
+
+def test_later_calls_of_partial_fit_check_what_is_new():
+    y = np.arange(len(X)) % 2
+    model = MLPClassifier(2).partial_fit(X, y, classes=[0, 1])
+    for message, arguments in {
+        "inconsistent numbers": (X, y[1:]),
+        "y contains NaN": (X, y * np.nan),
+        "classes not in classes_": (X, y + 0.5),
+        "features": (X[:, 1:], y),
+        "0 sample": (X[:0], y[:0]),
+        "same classes": (X, y, None, [0, 1, 2]),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            model.partial_fit(*arguments)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'alpha' parameter"):
+            model.set_params(alpha=-1).partial_fit(X, y)
+    assert model.set_params(alpha=1).partial_fit(X, y, classes=[1, 0]).t_ == 2 * len(X)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_validation_score_is_scikit_learns(weighted):
+    y, weights = np.c_[NUMBERS, X[:, 0], np.ones(len(X))], np.arange(len(X)) if weighted else None
+    model = regressor().fit(X, y, X_val=X, y_val=y, sample_weight_val=weights)
+    assert_allclose(model.best_validation_score_, model.score(X, y, weights), 1e-12)

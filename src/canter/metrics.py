@@ -72,10 +72,16 @@ def _errors(y: Array, outputs: Array) -> Any:
     return np.subtract(outputs, _aligned(y, outputs), dtype=np.float64)
 
 
-def _r2(y: Array, outputs: Array, reading: Reading) -> Any:
+def r_squared(y: Array, errors: Array, weights: Array | None = None) -> float:
     """The mean over the outputs, as in scikit-learn."""
-    error, spread = np.mean(_errors(y, outputs) ** 2, 0), _aligned(y, outputs).var(0, np.float64)
-    return np.mean(np.where(spread > 0, 1 - error / np.where(spread > 0, spread, 1), error == 0))
+    deviations = y - np.average(y, 0, weights)
+    error, spread = (np.average(values**2, 0, weights) for values in (errors, deviations))
+    shares = np.where(spread > 0, 1 - error / np.where(spread > 0, spread, 1), error == 0)
+    return float(np.mean(shares))
+
+
+def _r2(y: Array, outputs: Array, reading: Reading) -> Any:
+    return r_squared(_aligned(y, outputs).astype(np.float64, copy=False), _errors(y, outputs))
 
 
 METRICS: dict[str, Callable[[Array, Array, Reading], Any]] = {

@@ -1,5 +1,6 @@
 """What all estimators share: checking the data, encoding the targets and reading the outputs."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,17 +9,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted
 
 from canter.memory import Array
+from canter.metrics import r_squared
 from canter.network import Network
 from canter.sklearn.heads import Head, reads_margins
 from canter.sklearn.labels import Labels
 from canter.sklearn.rows import Rows, outputs
-from canter.sklearn.tables import validated
+from canter.sklearn.tables import familiar, is_column, validated
 from canter.training import edge
 
 
@@ -45,6 +46,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     n_features_in_: int
     _columns: list[str] | None
     _head: Head
+    _accepted: list[Any] | None = None
 
     def fit(
         self,
@@ -80,8 +82,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     @contextmanager
     def _lesson(self, partial: bool, classes: Any = None) -> Iterator[Lesson]:
         """An error leaves the estimator as it was. Ctrl-C keeps what has been learned so far."""
-        self._validate_params()
         before = dict(vars(self))
+        self._check_parameters()
         fresh = not (self.__sklearn_is_fitted__() and (partial or self.warm_start))
         for name in before if fresh else ():
             if name.endswith("_") and not name.startswith("_"):
@@ -93,10 +95,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 self.__dict__ = before
             raise
 
+    def _check_parameters(self) -> None:
+        """Only new values: the check takes longer than a step of `partial_fit`."""
+        given = [vars(self).get(name) for name in self._parameter_constraints]
+        if not (self._accepted and all(map(operator.is_, given, self._accepted))):
+            self._validate_params()
+            self._accepted = given
+
     def _rows(self, X: Any, y: Any, weights: Any, lesson: Lesson | None) -> Rows:
         """Checked and encoded. Rows for validation come without a lesson."""
         reset = lesson is not None and lesson.fresh
-        X, y = validated(self, X, y, reset=reset, multi_output=True, **self._reading)
+        if not reset and (plain := familiar(self, X)) is not None and is_column(y, plain.shape[0]):
+            X = plain
+        else:
+            X, y = validated(self, X, y, reset=reset, multi_output=True, **self._reading)
         y = y.toarray() if sparse.issparse(y) else y
         if y.shape[1:] == (1,):
             y = column_or_1d(y, warn=True)
@@ -107,16 +119,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return self._encode(Rows(X, y, weights), lesson)
 
     def _inputs(self, X: Any) -> Any:
-        """`X` for a prediction. scikit-learn's checks take many times as long as one row does."""
-        fitted = vars(self)
-        if (
-            type(X) is np.ndarray
-            and "feature_names_in_" not in fitted
-            and X.shape[1:] == (fitted.get("n_features_in_"),)
-            and X.dtype.char in "fd"
-            and np.count_nonzero(np.isfinite(X)) == X.size > 0
-        ):
-            return X
+        """`X` for a prediction."""
+        if (plain := familiar(self, X)) is not None:
+            return plain
         check_is_fitted(self)
         return validated(self, X, reset=False, **self._reading)
 
@@ -241,7 +246,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         if lesson.fresh:
             self._labels = Labels.of(y, lesson.classes)
             self.classes_ = self._labels.classes
-        elif not lesson.partial or lesson.classes is not None:
+        elif not (lesson.partial and self._labels.agree_with(lesson.classes)):
             classes = Labels.of(y, lesson.classes).classes
             if classes.tolist() != self.classes_.tolist():
                 call = "partial_fit" if lesson.partial else "warm_start"
@@ -302,4 +307,4 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def _score(self, rows: Rows) -> float:
         values = self._outputs(rows.X)
         finite = np.isfinite(values).all()
-        return float(r2_score(rows.y, values, sample_weight=rows.weights)) if finite else np.nan
+        return r_squared(rows.y, values - rows.y, rows.weights) if finite else np.nan

@@ -29,6 +29,10 @@ class Labels:
             )
         return cls(unique_labels(y if declared is None else declared), multilabel=False)
 
+    def agree_with(self, declared: Any) -> bool:
+        """Whether no classes are declared, or just these."""
+        return declared is None or np.array_equal(declared, self.classes)
+
     def encode(self, y: Array) -> Array:
         if y.shape[1:] != (self.classes.shape if self.multilabel else ()):
             wanted = f"{len(self.classes)} columns" if self.multilabel else "one label a row"

@@ -108,7 +108,8 @@ class MLP(Estimator):
     def _train(self, rows: Rows, held: Rows | None, lesson: Lesson) -> None:
         architecture = Architecture.of(self.hidden_layer_sizes, self.activation, self.dropout)
         self._check_combination(architecture, held, lesson)
-        random = check_random_state(self.random_state)
+        drawing = lesson.fresh or not lesson.partial  # seeding takes longer than a small step
+        random = check_random_state(self.random_state if drawing else None)
         if lesson.fresh:
             self._build(architecture, rows, lesson, random)
         if self.solver == "lbfgs":

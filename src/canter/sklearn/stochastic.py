@@ -33,7 +33,8 @@ def optimizer_for(model: "MLP", earlier: Optimizer | None) -> Optimizer:
     """A new one, or the `earlier` one of `partial_fit` with the rate that the model has now."""
     if earlier:
         rate, lowered = model.learning_rate_init, _schedule(model) != "constant"
-        earlier.lr = min(earlier.lr, rate) if lowered else rate
+        if rate < earlier.lr or (rate > earlier.lr and not lowered):
+            earlier.lr = rate
         return earlier
     if model.solver == "adam":
         return SklearnAdam(model.learning_rate_init, (model.beta_1, model.beta_2), model.epsilon)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import validate_data
 from canter.arrays import column_names
 from canter.memory import Array
 
+_FEW_ROWS = 256
 _RECIPE = 'in a pipeline: see "Text and missing cells" in canter\'s docs/scikit-learn.md.'
 
 
@@ -31,6 +32,39 @@ def validated(
         estimator._columns = names
     check_order(names, estimator._columns)
     return checked
+
+
+def familiar(estimator: Any, X: Any) -> Any:
+    """Finite numbers in the fitted columns, or None if `X` needs to be `validated`.
+
+    scikit-learn's checks take many times as long as a few rows do.
+    """
+    fitted = vars(estimator)
+    if "feature_names_in_" in fitted:
+        frame = type(X).__name__ == "DataFrame" and hasattr(X, "to_numpy")
+        if not (frame and len(X) <= _FEW_ROWS and list(X.columns) == fitted["_columns"]):
+            return None
+        X = values = X.to_numpy()
+    elif type(X) is np.ndarray:
+        values = X
+    elif sparse.issparse(X) and X.format == "csr":
+        values = X.data
+    else:
+        return None
+    fits = X.shape[1:] == (fitted.get("n_features_in_"),) and X.shape[0]
+    return X if fits and _is_finite(values) else None
+
+
+def is_column(y: Any, rows: int) -> bool:
+    """Whether `y` is an array with a finite number or a text for each row."""
+    plain = type(y) is np.ndarray and y.shape == (rows,)
+    return plain and (y.dtype.kind == "U" or _is_finite(y))
+
+
+def _is_finite(values: Array) -> bool:
+    if values.dtype.char in "fd":
+        return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+    return values.dtype.kind in "biu"
 
 
 def _check_targets(y: Any) -> None:
