@@ -197,8 +197,8 @@ def _(node: nodes.InputGradient, b: Builder) -> None:
 def _spread_out(b: Builder, weight: Layout) -> Layout:
     """A copy with longer rows, where a column is read often but could not stay in the cache."""
     size, (outputs, *rest) = weight.buffer.dtype.itemsize, weight.shape
-    large = weight.buffer.size * size > b.target.second_cache
-    crowded = large and len(rest) == 1 and weight.strides[0] * size % 2048 == 0
+    crowding = math.gcd(weight.strides[0] * size, 4096) // 2048  # the fewer sets, the higher
+    crowded = len(rest) == 1 and weight.buffer.size * size * crowding > b.target.second_cache
     if not crowded or b.batching.chunk < 8 * b.lanes or halves.pays(b, weight.shape):
         return weight
     wider = b.allocate((outputs, rest[0] + b.lanes), False)
