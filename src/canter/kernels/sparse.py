@@ -7,6 +7,7 @@ and their number. Columns may come in any order, and more than once.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from canter.codegen.target import Target
 from canter.codegen.values import FLOAT64, INT64, UINT64, DType, Integer, Value
@@ -19,6 +20,7 @@ Body = Callable[[Value, Value, list[Value]], Sequence[Value]]
 
 _ROWS_AT_ONCE = 8
 """Of the weights: enough to hide a sum's latency, and no more than a set of the cache holds."""
+_VECTORS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -118,58 +120,69 @@ class Check:
             self.entries.each(call, call.operands, row, check)
 
 
+class _Groups(NamedTuple):
+    """How a kernel goes through the outputs: in groups of `size` steps."""
+
+    width: int
+    """Of a step's vector, or 0 for one output."""
+    steps: int
+    number: int
+    size: int
+    across: int
+    """In the weights, from one output to the next."""
+    down: int
+    """And from one column to the next."""
+
+    @property
+    def step(self) -> int:
+        return self.width or 1
+
+
 @dataclass(frozen=True)
 class _Dense:
-    """Operands: weights, and for each row the layer's outputs or their gradient."""
+    """Operands: weights or their gradient, and for each row the outputs or their gradient."""
 
     entries: Entries
     outputs: int
     panel: int
     strides: tuple[int, int, int]
     """Of the second operand: for a panel, a sample and an output."""
+    table_stride: int
+    """Unless 0, the first operand is `[column][table_stride]`, and the second is in rows."""
 
     def cycles(self, target: Target) -> float:
-        return self.entries.typical * self.outputs
+        return self.entries.typical * self.outputs / (4 if self.table_stride else 1)
+
+    def _groups(self, call: Call, most_vectors: int) -> _Groups:
+        width = call.k.target.lanes(call.operands[0].dtype) if self.table_stride else 0
+        steps = -(-self.outputs // (width or 1))
+        count = -(-steps // (most_vectors if width else _ROWS_AT_ONCE))
+        strides = (1, self.table_stride) if width else (self.entries.columns, 1)
+        return _Groups(width, steps, count, -(-steps // count), *strides)
 
     def _of_row(self, call: Call, row: Value, output: Integer) -> View:
         panel, sample, step = self.strides
-        return call.operands[1].at(
-            row // self.panel * panel + row % self.panel * sample + output * step
-        )
+        place = row // self.panel * panel + row % self.panel * sample
+        return call.operands[1].at(place + output * step)
 
 
-@dataclass(frozen=True)
 class SparseProduct(_Dense):
-    table_stride: int = 0
-    """Unless 0, the weights are `[column][table_stride]`, and the outputs are rows of vectors."""
-
-    def cycles(self, target: Target) -> float:
-        return super().cycles(target) / (4 if self.table_stride else 1)
-
     def emit(self, call: Call) -> None:
         k, (weights, _, *own), context = call.k, call.operands, call.context
-        width = k.target.lanes(weights.dtype) if self.table_stride else 0
-        step, most = (width, k.target.registers - 4) if width else (1, _ROWS_AT_ONCE)
-        steps = -(-self.outputs // step)
-        groups = -(-steps // most)
-        size, rows = -(-steps // groups), context[Context.PANELS] * self.panel
-        across, down = (1, self.table_stride) if width else (self.entries.columns, 1)
+        g, rows = self._groups(call, k.target.registers - 4), context[Context.PANELS] * self.panel
+        zeros = [k.constant(0, weights.dtype, g.width)] * g.size
 
         def add(block: View, column: Value, value: Value, totals: list[Value]) -> list[Value]:
-            start, factor = block.at(column * down), totals[0].match(value.to(weights.dtype))
-            terms = (start.at(n * step * across).load(width) * factor for n in range(size))
+            start, factor = block.at(column * g.down), totals[0].match(value.to(weights.dtype))
+            terms = (start.at(n * g.step * g.across).load(g.width) * factor for n in range(g.size))
             return [total + term for total, term in zip(totals, terms)]
 
-        with k.loop(*call.share(groups * rows)) as unit:
-            first, row = (unit // rows * size).at_most(steps - size) * step, unit % rows
-            real, zeros = (
-                row.at_most(context[Context.ROWS] - 1),
-                [k.constant(0, weights.dtype, width)],
-            )
-            body = partial(add, weights.at(first * across))
-            result = self._of_row(call, row, first)
-            for n, total in enumerate(self.entries.fold(call, own, real, zeros * size, body)):
-                result.at(n * step * self.strides[2]).store(total)
+        with k.loop(*call.share(g.number * rows)) as unit:
+            first, row = (unit // rows * g.size).at_most(g.steps - g.size) * g.step, unit % rows
+            real, result = row.at_most(context[Context.ROWS] - 1), self._of_row(call, row, first)
+            body = partial(add, weights.at(first * g.across))
+            for n, total in enumerate(self.entries.fold(call, own, real, zeros, body)):
+                result.at(n * g.step * self.strides[2]).store(total)
 
 
 @dataclass(frozen=True)
@@ -182,31 +195,30 @@ class SparseGradient(_Dense):
         return 2 * super().cycles(target) + self.outputs * self.entries.columns / 4
 
     def emit(self, call: Call) -> None:
-        k, (whole, rest) = call.k, divmod(self.outputs, _ROWS_AT_ONCE)
+        k, g = call.k, self._groups(call, _VECTORS_AT_ONCE)
+        whole, rest = divmod(g.steps, g.size)
         with k.loop(*call.share(whole + bool(rest))) as group:
-            for size, wanted in (
-                (_ROWS_AT_ONCE * bool(whole), group < whole),
-                (rest, group >= whole),
-            ):
-                if size:
-                    with k.when(wanted):
-                        self._add(call, group * _ROWS_AT_ONCE, size)
+            for size, wanted in ((g.size, group < whole), (rest, group >= whole))[: 1 + bool(rest)]:
+                with k.when(wanted):
+                    self._add(call, g._replace(size=size), group * (g.size * g.step))
 
-    def _add(self, call: Call, first: Value, size: int) -> None:
+    def _add(self, call: Call, g: _Groups, first: Value) -> None:
         k, (sums, _, *own), context = call.k, call.operands, call.context
-        length = self.entries.columns
-        block = sums.at(context[Context.SHARD] * self.shard_stride + first * length)
-        with k.when(context[Context.FRESH] > 0):
-            _clear(call, block, size * length)
+        block = sums.at(context[Context.SHARD] * self.shard_stride + first * g.across)
+        columns, outputs = self.entries.columns, range(0, g.size * g.step, g.step)
+        runs, length = (columns, outputs.stop) if g.width else (1, g.size * columns)
+        with k.when(context[Context.FRESH] > 0), k.loop(0, runs) as run:
+            _clear(call, block.at(run * g.down), length)
 
         def add(column: Value, value: Value) -> None:
-            start, factor = block.at(column), value.to(sums.dtype)
-            for n, change in enumerate(changes):
-                start[n * length] += change * factor
+            start, factor = block.at(column * g.down), changes[0].match(value.to(sums.dtype))
+            for output, change in zip(outputs, changes):
+                total = start.at(output * g.across)
+                total.store(total.load(g.width) + change * factor)
 
         with k.loop(0, context[Context.ROWS]) as row:
             gradient = self._of_row(call, row, first)
-            changes = [gradient[n * self.strides[2]] for n in range(size)]
+            changes = [gradient.at(n * self.strides[2]).load(g.width) for n in outputs]
             self.entries.each(call, own, row, add)
 
 

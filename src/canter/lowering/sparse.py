@@ -47,12 +47,16 @@ def _sizes(b: Builder, values: Layout) -> tuple[int, int, tuple[int, int, int]]:
     return values.shape[0], b.batching.panel, (*values.row_strides, values.strides[0])
 
 
+def _table_stride(b: Builder, entries: Entries, outputs: int) -> int:
+    """The length of a line of the transposed weights, if they pay. Else 0."""
+    uses = entries.typical * b.batching.chunks / entries.columns
+    return round_up(outputs, b.lanes) if uses >= _USES_FOR_A_TABLE and outputs >= b.lanes else 0
+
+
 def multiply(b: Builder, node: nodes.Product) -> None:
     (entries, operands), (weight,) = _entries(b, node.inputs[0]), b.ready(node.inputs[1:])
     outputs, columns = weight.shape
-    uses = entries.typical * b.batching.chunks / columns
-    stride = round_up(outputs, b.lanes) if uses >= _USES_FOR_A_TABLE and outputs >= b.lanes else 0
-    if stride:
+    if stride := _table_stride(b, entries, outputs):
         table = replace(b.allocate((columns, stride), False), shape=(columns, outputs))
         weight, result = b.copy(weight.transposed((1, 0)), table), b.allocate_rows(node.shape)
     else:
@@ -63,9 +67,16 @@ def multiply(b: Builder, node: nodes.Product) -> None:
 
 
 def weight_gradient(b: Builder, node: nodes.WeightGradient) -> None:
-    (entries, operands), (change,) = _entries(b, node.inputs[1]), b.ready(node.inputs[:1])
-    change, parts = b.dense(change), b.allocate_parts(node.shape, b.batching.shards)
-    routine = SparseGradient(entries, *_sizes(b, change), parts.strides[0])
+    (entries, operands), (outputs, columns) = _entries(b, node.inputs[1]), node.shape
+    stride = _table_stride(b, entries, outputs)
+    change = b.rows(node.inputs[0]) if stride else b.dense(b.layout(node.inputs[0]))
+    parts = b.allocate_parts((columns, stride) if stride else node.shape, b.batching.shards)
+    routine = SparseGradient(entries, *_sizes(b, change), stride, parts.strides[0])
     b.call("sparse gradient", routine, [parts.buffer, change.buffer, *operands], parts.buffer)
+    if stride and b.batching.shards > 1:  # added up as they lie, and turned round only once
+        summed, (stage, total) = b.allocate_parts((columns, stride), 1), sums.over_shards(b, parts)
+        b.store(stage, parts := summed, total)
+    if stride:
+        parts = replace(parts, shape=(1, columns, outputs)).transposed((0, 2, 1))
     stage, total = sums.over_shards(b, parts)
     b.hold(stage, node, total)
