@@ -23,6 +23,7 @@ from canter.optimizers.base import Optimizer, Rule
 from canter.parameter import Parameter
 
 FINITE = (-math.inf, math.inf)
+_ONE_SUM = 2048
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,10 @@ def summed_loss(loss: Loss, output: Tensor, data: Data, scale: float = 1) -> Ten
 
 
 def _sum_of_squares(tensors: Iterable[Any]) -> Any:
-    return reduce(add, ((tensor * tensor).sum() for tensor in tensors))
+    """A large one's rows are summed first: side by side, and by the threads that hold them."""
+    squares = (tensor * tensor for tensor in tensors)
+    parts = (s.sum(range(1, s.ndim)) if s.size > _ONE_SUM else s for s in squares)
+    return reduce(add, (part.sum() for part in parts))
 
 
 def loss_and_gradients(
