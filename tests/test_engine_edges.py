@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 
 import canter as ct
 from canter import Window, inspection, ops
+from canter.codegen import target
+from canter.kernels import tiles, tiling
 from canter.lowering import winograd_pools
 from canter.runtime import compiler, plans
 
@@ -277,3 +279,36 @@ def test_pooling_inside_winograds_transforms_changes_nothing(
     assert apart
     for key, values in expected.items():
         np.testing.assert_allclose(fused[key], values, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "vectors"), [("f4", 7), ("f8", 13)])
+def test_a_last_vector_with_a_tile_of_its_own_changes_nothing(dtype, vectors, monkeypatch, threads):
+    rows = vectors * target.current().lanes(np.dtype(dtype)) - 3
+    x, y = np.random.default_rng(0).normal(size=(rows, 64)), np.arange(rows) % 10
+
+    def trained(parts):
+        monkeypatch.setattr(plans, "_plans", {})
+        monkeypatch.setattr(compiler, "_cache", type(compiler._cache)())
+        monkeypatch.setattr(tiles, "parts", parts)
+        layers = (
+            ct.Dense(64, rows, ct.relu),
+            ct.Dropout(0.2),
+            ct.Dense(rows, 120),
+            ct.BatchNorm(120),
+        )
+        net = ct.Network(*layers, seed=0, dtype=dtype)
+        net.step(x, y, ct.cross_entropy, ct.Momentum(0.1))
+        return net.parameters()
+
+    def always(nest, target):
+        lane = tiling.plan(nest, target).lane
+        if not nest.reduced or lane not in nest.axes or lane.size != rows:
+            return (nest,)
+        split.append(cut := rows // 8 * 8)
+        return nest.part(lane, 0, cut), nest.part(lane, cut, rows)
+
+    split = []
+    found, expected = trained(always), trained(lambda nest, _: (nest,))
+    assert split
+    for key, values in expected.items():
+        assert_allclose(found[key], values, atol=10 * np.finfo(dtype).eps)

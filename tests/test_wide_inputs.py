@@ -10,13 +10,18 @@ from canter import inspection
 
 
 @pytest.mark.parametrize(
-    ("columns", "rows", "order"), [(512, 16, "C"), (1031, 45, "F"), (9001, 32, "C")]
+    ("columns", "hidden", "rows", "order"),
+    [(512, 13, 16, "C"), (1031, 13, 45, "F"), (9001, 13, 32, "C"), (1031, 37, 45, "C")],
 )
-def test_wide_inputs_agree_with_the_reference(columns, rows, order, instruction_set, use_threads):
+def test_wide_inputs_agree_with_the_reference(
+    columns, hidden, rows, order, instruction_set, use_threads
+):
     random = np.random.default_rng(columns)
     x = np.array(random.standard_normal((rows, columns)), order=order)
     y = random.integers(3, size=rows)
-    net = ct.Network(ct.Dense(columns, 13, ct.tanh), ct.Dense(13, 3), seed=0, dtype=np.float64)
+    net = ct.Network(
+        ct.Dense(columns, hidden, ct.tanh), ct.Dense(hidden, 3), seed=0, dtype=np.float64
+    )
     assert "Product part" in inspection.profile(net, x, y, ct.cross_entropy, seconds=0)
 
     results = []
