@@ -1,6 +1,7 @@
 """The arrays that the contenders work on. They are seeded, so all get the same."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,36 @@ def digits(dtype: str) -> Data:
 
     x, y = load_digits(return_X_y=True)
     return (x / 16).astype(dtype), y
+
+
+def _labelled(x: Any) -> Data:
+    return x, (x @ gaussian(x.shape[1], 5, dtype="float64")).argmax(axis=1)
+
+
+def _sparse(rows: int, columns: int, entries: int, dtype: str) -> Data:
+    from scipy import sparse
+
+    random = np.random.default_rng(2)
+    return _labelled(
+        sparse.random_array(
+            (rows, columns), density=entries / columns, rng=random, dtype=dtype
+        ).tocsr()
+    )
+
+
+def categories(dtype: str) -> Data:
+    """Sparse, as a table is after one-hot encoding: 12 entries in 500 columns."""
+    return _sparse(20_000, 500, 12, dtype)
+
+
+def words(dtype: str) -> Data:
+    """Sparse, as texts are: 60 entries in 20,000 columns."""
+    return _sparse(4000, 20_000, 60, dtype)
+
+
+def spectra(dtype: str) -> Data:
+    """Dense, with 200 rows of 10,000 columns."""
+    return _labelled(np.random.default_rng(2).standard_normal((200, 10_000), dtype))
 
 
 def randhie(dtype: str) -> Data:

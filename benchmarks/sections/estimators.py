@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.cases import Case, Options, Table
-from benchmarks.data import Data, digits, randhie
+from benchmarks.data import Data, categories, digits, randhie, spectra, words
 from benchmarks.entries import enter
 
 MODULES = {"canter": "canter.sklearn", "sklearn": "sklearn.neural_network"}
-DATASETS = {"digits": (digits, "MLPClassifier"), "randhie": (randhie, "MLPRegressor")}
+DATASETS = {each.__name__: (each, "MLPClassifier") for each in (digits, categories, words, spectra)}
+DATASETS["randhie"] = randhie, "MLPRegressor"
 
 
 def load(dataset: str, dtype: str) -> dict[str, Data]:
@@ -34,6 +35,10 @@ def tables(options: Options) -> Iterator[Table]:
     fits = cases("digits", "fit", 100, goal=8) + cases("randhie", "fit", 20, goal=8)
     yield Table("An estimator's fit", fits, "ms")
     title = "A grid search of 20 points and 3 folds, compilation included"
-    yield Table(title, cases("digits", "search", 100, goal=8), "s", "first_call")
+    searches = cases("digits", "search", 100, goal=8) + cases("randhie", "search", 10, goal=8)
+    yield Table(title, searches, "s", "first_call")
+    sizes = {"categories": 10, "words": 4, "spectra": 30}
+    wide = [case for name, epochs in sizes.items() for case in cases(name, "fit", epochs, goal=2)]
+    yield Table("An estimator's fit on sparse or very wide data", wide, "ms")
     rows = cases("digits", "predict", 1, goal=5) + cases("randhie", "predict", 1, goal=5)
     yield Table("An estimator's predict for one row", rows, turn=0.04)
