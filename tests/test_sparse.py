@@ -183,6 +183,34 @@ def test_a_damaged_matrix_is_refused(part, place, value):
         network()(x)
 
 
+def test_a_bad_label_is_named_beside_a_bad_entry_that_is_never_read():
+    x, y = table().tolil(), labels(table())
+    x[2, 5], y[31] = np.nan, 3
+    with pytest.raises(ValueError, match="y holds 3 at row 31,"):
+        network(ct.Columns([0, 1])).step(x, y, ct.cross_entropy)
+
+
+@pytest.fixture
+def rows_made_dense(monkeypatch):
+    counts, toarray = [], sparse.csr_array.toarray
+    monkeypatch.setattr(
+        sparse.csr_array, "toarray", lambda x: counts.append(x.shape[0]) or toarray(x)
+    )
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("entry", "label", "message"),
+    [(1, 3, "y holds 3 at row 499,"), (1e300, 0, "row 499, column 99999,")],
+)
+def test_naming_a_cell_makes_few_rows_dense(entry, label, message, rows_made_dense):
+    x = table(500, 100_000)
+    x.data[-1], y = entry, np.r_[labels(x)[1:], label]
+    with pytest.raises(ValueError, match=message):
+        network(hidden=2, dtype=np.float32).step(x, y, ct.cross_entropy)
+    assert sum(rows_made_dense) <= 2
+
+
 def test_complex_entries_and_sparse_targets_are_refused():
     with pytest.raises(TypeError, match="complex"):
         network()(table() * 1j)

@@ -64,10 +64,11 @@ class SparseRows:
         copy.eliminate_zeros()
         return copy.indptr, copy.indices, copy.data
 
-    def infinite_rows(self) -> Array:
-        """The numbers of those that hold NaN or infinity."""
-        places = np.flatnonzero(~np.isfinite(self.values[: self.bounds[-1]]))
-        return np.unique(np.searchsorted(self.bounds, places, "right") - 1)
+    def entries_in(self, columns: Array) -> tuple[Array, Array, Array]:
+        """Their rows, their places among `columns`, and their values."""
+        picked = self._matrix[:, columns].tocoo()
+        picked.sum_duplicates()
+        return picked.row, picked.col, picked.data
 
 
 Table = Array | SparseRows

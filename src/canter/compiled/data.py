@@ -65,13 +65,9 @@ class Data:
 
 def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
     """Raise an error that names the first cell which the program's kernels refuse."""
-    if isinstance(data.x, SparseRows):  # it may be far too large to look through as dense rows
-        suspects = data.x.infinite_rows()
-        suspects = suspects if data.subset is None else np.intersect1d(suspects, data.subset)
-        data = replace(data, subset=suspects) if len(suspects) else data
     for feed in program.plan.lowered.feeds:
         array = data.slots[feed.source.slot]
-        for rows in data.blocks(array) if feed.valid else ():
+        for rows in _suspects(data, feed, dtype).blocks(array) if feed.valid else ():
             block = array[rows]
             cells = block.reshape(len(block), -1)[:, feed.elements.ravel()]
             for row, place in np.argwhere(_refused(cells, feed, dtype))[:1]:
@@ -83,6 +79,17 @@ def blame(program: Program, data: Data, dtype: np.dtype[Any]) -> NoReturn:
                     f"but must hold {_wanted(feed, dtype)}."
                 )
     raise DataError("The data changed while it was being read, or another process has bad data.")
+
+
+def _suspects(data: Data, feed: Feed, dtype: np.dtype[Any]) -> Data:
+    """The rows worth a look. Sparse ones may be far too long to look through them all."""
+    array = data.slots[feed.source.slot]
+    if not isinstance(array, SparseRows) or _refused(np.zeros(1), feed, dtype).any():
+        return data
+    rows, places, values = array.entries_in(feed.elements.ravel())
+    scaling = tuple(each.ravel()[places] for each in feed.scaling)
+    rows = np.unique(rows[_refused(values, replace(feed, scaling=scaling), dtype)])
+    return replace(data, subset=rows if data.subset is None else np.intersect1d(rows, data.subset))
 
 
 def _refused(cells: Array, feed: Feed, dtype: np.dtype[Any]) -> Array:
