@@ -211,6 +211,15 @@ def test_naming_a_cell_makes_few_rows_dense(entry, label, message, rows_made_den
     assert sum(rows_made_dense) <= 2
 
 
+def test_naming_an_output_makes_no_row_dense(rows_made_dense):
+    x = sparse.csr_array(([2.0], ([499], [7])), (500, 100_000))
+    net = ct.Network(ct.Dense(100_000, 1, lambda z: z + 9))
+    net[0].weight[:], net[0].bias[:] = -6, 1
+    with pytest.raises(ValueError, match="output for row 499 is -2"):
+        net.evaluate(x, np.ones(500), loss=ct.poisson)
+    assert not rows_made_dense
+
+
 def test_complex_entries_and_sparse_targets_are_refused():
     with pytest.raises(TypeError, match="complex"):
         network()(table() * 1j)
