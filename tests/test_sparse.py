@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -218,6 +219,17 @@ def test_naming_an_output_makes_no_row_dense(rows_made_dense):
     with pytest.raises(ValueError, match="output for row 499 is -2"):
         net.evaluate(x, np.ones(500), loss=ct.poisson)
     assert not rows_made_dense
+
+
+def test_only_scipy_s_matrices_are_read_in_place():
+    class Foreign:
+        def tocsr(self):
+            return self
+
+    with pytest.raises(TypeError, match="x is a sparse matrix"):
+        network()(Foreign())
+    words = pd.DataFrame({"tocsr": [1.0, 2.0], "tocoo": [0.0, 3.0]})
+    assert_array_equal(network()(words), network()(words.to_numpy()))
 
 
 def test_complex_entries_and_sparse_targets_are_refused():

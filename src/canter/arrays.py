@@ -32,7 +32,7 @@ def as_array(data: Any, name: str = "x") -> Array:
 def _unwrapped(data: Any, name: str) -> Array:
     if data is None:
         raise TypeError(f"{name} is None, but must be an array of numbers.")
-    if hasattr(data, "tocsr"):
+    if hasattr(type(data), "tocsr"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if hasattr(type(data), "get_columns"):  # beside numbers, polars gives dates as bare counts
         for column in (column for column in data.get_columns() if column.dtype.is_temporal()):

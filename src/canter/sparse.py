@@ -1,6 +1,7 @@
 """SciPy's sparse matrices, as programs read them."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from canter.memory import Array, address_of
 
 
 def is_sparse(data: Any) -> bool:
-    return hasattr(data, "tocsr")
+    scipy = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
+    return bool(scipy and scipy.issparse(data))
 
 
 class SparseRows:
