@@ -232,6 +232,13 @@ def test_only_scipy_s_matrices_are_read_in_place():
     assert_array_equal(network()(words), network()(words.to_numpy()))
 
 
+@pytest.mark.parametrize("column", [7, 8])
+def test_infinity_passes_through_a_call(column):
+    net, x = network(*STARTS["partly centred"][0]), table().tolil()
+    x[31, column] = np.inf
+    assert_allclose(net(x), net(x.toarray()), atol=1e-11, equal_nan=False)
+
+
 def test_complex_entries_and_sparse_targets_are_refused():
     with pytest.raises(TypeError, match="complex"):
         network()(table() * 1j)

@@ -51,7 +51,10 @@ class Entries:
             # The columns have been checked, but the caller may have changed them since.
             column = columns[n].to(INT64).to(UINT64).at_most(self.columns - 1).to(INT64)
             value = decode(values.at(n), self.dtype, 0).to(FLOAT64)
-            return body(column, value * operands[0][column] if self.scaled else value, state)
+            if self.scaled:  # a filled column's factor is 0, which has to hold against infinity
+                factor = operands[0][column]
+                value = factor.equals(0).select(factor, value * factor)
+            return body(column, value, state)
 
         def filled(n: Value, state: list[Value]) -> Sequence[Value]:
             return body(operands[1][n], operands[2][row * self.stride + n], state)
