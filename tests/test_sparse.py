@@ -110,6 +110,7 @@ def with_gaps(x):
         *(sparse.csr_matrix, sparse.csc_array, sparse.coo_matrix, sparse.lil_array),
         *(sparse.dok_array, sparse.bsr_array, with_long_indices, with_gaps),
         *(lambda x, t=t: x.astype(t) for t in (bool, np.uint8, int, np.float32, np.longdouble)),
+        lambda x: sparse.csr_array((x.data > 0, x.indices, x.indptr), x.shape),
         lambda x: x * 0,
         lambda x: sparse.csr_array(x.shape),
         lambda x: sparse.csr_array(x.toarray() + 1),

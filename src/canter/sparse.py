@@ -24,7 +24,13 @@ class SparseRows:
     ndim = 2
 
     def __init__(self, matrix: Any) -> None:
-        self._matrix = matrix = matrix.tocsr()
+        self._read(matrix := matrix.tocsr())
+        if matrix.dtype == bool and not matrix.has_canonical_format:  # True twice is still True
+            (matrix := matrix.copy()).sum_duplicates()
+            self._read(matrix)
+
+    def _read(self, matrix: Any) -> None:
+        self._matrix = matrix
         self.shape: tuple[int, ...] = tuple(map(int, matrix.shape))
         self.values = np.ascontiguousarray(as_array(matrix.data))
         self.columns = np.ascontiguousarray(matrix.indices)
