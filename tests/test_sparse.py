@@ -11,7 +11,7 @@ from scipy import sparse
 import canter as ct
 from canter import inspection
 from canter.sklearn import MLPClassifier, NetworkClassifier
-from canter.sklearn.scaling import Statistics
+from canter.sklearn.scaling import Statistics, column_scaling
 
 COLUMNS = 301
 
@@ -277,3 +277,10 @@ def test_the_estimators_never_make_a_wide_matrix_dense(model, monkeypatch):
     x = table(2000, 100_000)
     assert model.fit(x, labels(x)).predict(x).shape == (2000,)
     assert skips_zeros(model.network_, x)
+
+
+@pytest.mark.parametrize("rows", [50, 200, 12345])
+def test_rounding_does_not_decide_for_a_count_of_four(rows):
+    x = sparse.csr_array(([4.0], ([3], [0])), (rows, 1))
+    for given in (x, x.toarray()):
+        assert column_scaling(given, None, x.dtype, False) is None

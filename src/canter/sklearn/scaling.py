@@ -11,7 +11,8 @@ from canter.layers.normalization import Standardize
 from canter.memory import Array
 
 _BLOCK_ELEMENTS, _LEAST_ROWS, _LONG_ROW = 1 << 15, 16, 32
-_LARGE = 4.0
+_LARGE = 4.0001
+"""Rounding must not decide for a column whose entries are all 4, as a count's often are."""
 _NARROW = 0.5
 """Columns scaled to [0, 1] span more than this, even in a part of their rows."""
 _FAR = 2.0
