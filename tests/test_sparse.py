@@ -258,6 +258,8 @@ def test_the_matrix_is_left_as_it_was():
 def test_the_estimators_measure_sparse_columns_as_dense_ones(weighted):
     stamps = 1.7e18 + 1e6 * np.arange(45)[:, None]
     x = sparse.hstack([table(), -table(seed=1), stamps, np.full((45, 1), -3)], "csr")
+    x.sum_duplicates()
+    x.data, x.indices = np.r_[x.data, 9], np.r_[x.indices, x.indices[:1]]  # room to spare
     x.data[:3], weights = 0, np.arange(45.0) % 4 if weighted else None
     assert_allclose(Statistics.of(x, weights), Statistics.of(x.toarray(), weights), 1e-9, 1e-14)
 

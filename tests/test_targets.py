@@ -8,10 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import canter as ct
 from canter.codegen import target as targets
 from canter.codegen.jit import Module
+from canter.kernels import exchange
+from canter.kernels.driver import Waiting
 from canter.kernels.pool import emit_runtime
 from canter.lowering.lower import lower_graph
 from canter.lowering.schedule import schedule
@@ -61,12 +64,18 @@ def one_row_in_float64():
     return ct.Network(*layers, dtype=np.float64), np.ones((1, 2)), np.ones(1, np.uint64), ct.hinge
 
 
+def sparse_rows():
+    x, shift = scipy.sparse.eye_array(600, 200, dtype=np.uint64), np.arange(200) == 7
+    layers = ct.Standardize(shift, 2), ct.Concat(ct.Dense(200, 3), ct.Dense(200, 20))
+    return ct.Network(*layers), x, np.ones(600), ct.cross_entropy
+
+
 class Intercepted(Exception):
     """Carries what `Plan.of` was given."""
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("make", [every_activator, images, one_row_in_float64])
+@pytest.mark.parametrize("make", [every_activator, images, one_row_in_float64, sparse_rows])
 def test_a_training_program_is_self_contained(make, name, monkeypatch):
     def intercept(*arguments):
         raise Intercepted(*arguments)
@@ -100,3 +109,11 @@ def test_a_call_to_the_maths_library_would_be_seen(name):
     memory[0] = memory[0].to(np.dtype(np.float64)).call("sin").to(np.dtype(np.int64))
     kernel.finish()
     assert {symbol.lstrip("_") for symbol in outside_symbols(module.assembly())} == {"sin"}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_sums_over_processes_are_self_contained(name):
+    module, dtype = Module(TARGETS[name]), np.dtype(np.float32)
+    exchange.emit_join(module, dtype)
+    exchange.emit_add(module, dtype, 3, Waiting(4096))
+    assert not outside_symbols(module.assembly())

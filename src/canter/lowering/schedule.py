@@ -55,6 +55,8 @@ def _with_meetings(tasks: list[Task], lowered: Lowered, target: Target) -> list[
         flags = Flag.SOLO if solo else Flag(0)
         if entries and entries[-1].task.phase != task.phase:
             unmet, number = [], number + 1
+        if task.routine is None:  # it tells the other processes what all our threads have found
+            flags |= Flag.WAIT
         if unchecked and _commits(task):
             flags, unchecked = flags | Flag.WAIT | Flag.CHECK, False
         # One thread does all solo tasks, in order, so it need not wait for itself.

@@ -85,8 +85,8 @@ class _SparseColumns:
         if not (shares.all() and table.has_canonical_format):
             table, shares = table[shares > 0], shares[shares > 0]  # a copy
             table.sum_duplicates()
-        self.values, self.count = table.data.astype(np.float64, copy=False), table.shape[1]
-        self.columns = table.indices.astype(np.intp)
+        self.values, self.count = np.asarray(table.data[: table.nnz], np.float64), table.shape[1]
+        self.columns = table.indices[: table.nnz].astype(np.intp)
         self.shares = np.repeat(shares, np.diff(table.indptr))
         self.has_gaps = np.bincount(self.columns, minlength=self.count) < table.shape[0]
 
