@@ -27,11 +27,14 @@ def schedule(lowered: Lowered, target: Target) -> list[Entry]:
     levels: dict[Task, int] = {}
     written: dict[Buffer | None, int] = defaultdict(int)
     used: dict[Buffer, int] = defaultdict(int)
+    level = 0
     for task in lowered.tasks:
         waits = [written[buffer] for buffer in task.reads]
         waits += [used[buffer] for buffer in task.writes]
         if lowered.guard and _commits(task):
             waits.append(written[lowered.guard])
+        if task.bands:  # done early, its large results would leave the cache before they are read
+            waits.append(level - 1)
         if task.routine is None:  # every process has to join its sums in the same order
             waits.append(written[None])
             written[None] = max(waits) + 1
