@@ -33,7 +33,8 @@ def schedule(lowered: Lowered, target: Target) -> list[Entry]:
         waits += [used[buffer] for buffer in task.writes]
         if lowered.guard and _commits(task):
             waits.append(written[lowered.guard])
-        if task.bands:  # done early, its large results would leave the cache before they are read
+        # Done early, a band's results would leave the cache, and a shard's team is small.
+        if task.bands and lowered.batching.shards > 1:
             waits.append(level - 1)
         if task.routine is None:  # every process has to join its sums in the same order
             waits.append(written[None])

@@ -26,7 +26,7 @@ from canter.lowering.winograd_pools import Image, padded_image
 from canter.lowering.winograd_tiles import Tiles
 from canter.memory import Array
 
-_LEAST_MIXED, _LEAST_SUMMED = 4, 16
+_LEAST_MIXED, _LEAST_SUMMED = 4, 8
 """Tiles in a band: to fill a register tile, and to make adding up a total's lanes worthwhile."""
 
 
