@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mpi4py import MPI
-from trainees import batches, bits, classes, cut_native_calls, line, plain, stateful
+from trainees import batches, bits, classes, cut_native_calls, large_head, line, plain, stateful
 
 import canter as ct
 from canter.codegen import target
@@ -143,6 +143,22 @@ def large_batches_on_threads(folder):
         for normalizing in (False, True):
             alone = fit(normalizing, batches(x, y, 3500))
             match(*fit(normalizing, x[mine], y[mine], comm=COMM), *alone)
+
+
+def deferred_gradients(folder):
+    """One rank's batches end short, and then it has no rows at all."""
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((150, 1, 16, 16)), random.integers(3, size=150)
+    mine, order = slice(20, None) if RANK else slice(20), np.arange(150)
+    steps = [(x[rows], y[rows]) for rows in np.split(order, [84, 148])]
+
+    def fit(*data, **options):
+        net = large_head(dtype=np.float64)
+        options |= {"optimizer": ct.Descent(), "batch_size": 64, "shuffle": False}
+        return net, net.fit(*data, **OPTIONS | options)
+
+    with target.using(replace(target.current(), checked=True)):
+        match(*fit(x[mine], y[mine], comm=COMM), *fit(steps))
 
 
 def go_on_and_decide_together(folder):

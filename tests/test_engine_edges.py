@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
+from trainees import large_head
 
 import canter as ct
 from canter import Window, inspection, ops
@@ -312,3 +313,27 @@ def test_a_last_vector_with_a_tile_of_its_own_changes_nothing(dtype, vectors, mo
     assert split
     for key, values in expected.items():
         assert_allclose(found[key], values, atol=10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("rows", [49, 64])
+def test_a_gradient_for_the_whole_batch_is_the_sum_of_the_rows(rows, instruction_set, use_threads):
+    random, net, found = np.random.default_rng(0), large_head(dtype=np.float64), []
+    x, y = random.standard_normal((rows, 1, 16, 16)), random.integers(3, size=rows)
+    assert " keep " in inspection.profile(net, x, y, ct.cross_entropy, seconds=0)
+    for count in (1, 2, 5):
+        use_threads(count)
+        found.append(net.gradients(x, y, ct.cross_entropy)[1])
+        np.testing.assert_equal(found[-1], found[0])
+    single = [net.gradients(x[[row]], y[[row]], ct.cross_entropy)[1] for row in range(rows)]
+    for key, values in found[0].items():
+        assert_allclose(values, np.mean([each[key] for each in single], 0), atol=1e-13)
+
+
+def test_a_short_last_batch_leaves_the_rows_of_the_one_before_out(checked, threads):
+    random, nets = np.random.default_rng(0), [large_head(dtype=np.float64) for _ in "ab"]
+    x, y = random.standard_normal((69, 1, 16, 16)), random.integers(3, size=69)
+    options = {"loss": ct.cross_entropy, "epochs": 2, "init_bias": False}
+    nets[0].fit(x, y, batch_size=64, shuffle=False, optimizer=ct.Descent(), **options)
+    nets[1].fit([(x[:64], y[:64]), (x[64:], y[64:])], optimizer=ct.Descent(), **options)
+    for key, values in nets[0].parameters().items():
+        assert_allclose(values, nets[1].parameters()[key], atol=1e-13)

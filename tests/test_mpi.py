@@ -56,7 +56,7 @@ def test_ranks_need_no_shared_memory(run):
 
 
 def test_ranks_may_differ_in_their_threads(run):
-    assert finished(run(2, "large_batches_on_threads")) == 2
+    assert finished(run(2, "large_batches_on_threads", "deferred_gradients")) == 2
 
 
 def test_ranks_decide_together_and_raise_together(run):

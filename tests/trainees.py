@@ -25,6 +25,12 @@ def stateful(seed=0, **options):
     return ct.Network(*layers, seed=seed, **options)
 
 
+def large_head(**options):
+    """Its weights outweigh a batch, while its images are worth sharing out."""
+    layers = ct.Conv((3, 3), 1, 32, ct.tanh), ct.MeanPool((4, 4)), ct.Flatten()
+    return ct.Network(*layers, ct.Dense(288, 301, ct.tanh), ct.Dense(301, 3), seed=0, **options)
+
+
 def line(weight=0.0, dtype=np.float64):
     """y = weight · x."""
     return ct.Network(ct.Dense(1, 1, set_w=[[weight]], set_b=None), seed=0, dtype=dtype)

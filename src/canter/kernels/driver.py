@@ -88,6 +88,7 @@ def _start_step(k: Kernel, job: View, context: View, step: Value) -> Value:
 
 def _start_chunk(job: View, context: View, first: Value, row: Value) -> None:
     context[Context.FIRST], context[Context.FIRST_ROW] = first + row, job[Job.ROW_OFFSET] + row
+    context[Context.OWN_ROW] = row
     context[Context.ROWS] = rows = (context[Context.COUNT] - row).at_most(job[Job.CHUNK])
     context[Context.PANELS] = rows.ceil_div(job[Job.PANEL])
 

@@ -15,14 +15,17 @@ class Axis(NamedTuple):
     name: str
     size: int
     limit: Context | None = None
-    """The word that says at run time how much of `size` is in use. Only PANELS can be 0."""
+    """The word that says at run time how much of `size` is in use.
+
+    A sum takes at least one turn, unless that word is PANELS.
+    """
 
 
 Terms = tuple[tuple[Axis, int], ...]
 
-SHARD, FIRST_ROW = Axis("shard number", 0), Axis("first row", 0)
+SHARD, FIRST_ROW, OWN_ROW = Axis("shard number", 0), Axis("first row", 0), Axis("own row", 0)
 BANDS = (Axis("band 0", 0), Axis("band 1", 0))
-GIVEN = {SHARD: Context.SHARD, FIRST_ROW: Context.FIRST_ROW}
+GIVEN = {SHARD: Context.SHARD, FIRST_ROW: Context.FIRST_ROW, OWN_ROW: Context.OWN_ROW}
 GIVEN |= zip(BANDS, (Context.BAND_0, Context.BAND_1))
 """Axes that no loop runs over: the context says where they stand."""
 

@@ -68,6 +68,7 @@ class Context(IntEnum):
     COUNT = auto()  # rows in the batch
     FIRST = auto()  # the chunk's first place in the epoch
     FIRST_ROW = auto()  # and in the batch
+    OWN_ROW = auto()  # and in this process's part of the batch
     ROWS = auto()  # in the chunk
     PANELS = auto()
     FRESH = auto()  # 1 for the first chunk of a shard

@@ -116,6 +116,7 @@ class Totals:
         """The same in stretches, each of which starts with some of the jobs."""
         k, (axis, *inner) = self.k, self.order
         count = self.site.call.context[axis.limit] if axis.limit else k.value(axis.size)
+        count = count.at_least(1) if axis.limit is Context.COUNT else count
         stretches = count.at_most(_STRETCHES) if axis.limit else min(axis.size, _STRETCHES)
 
         def stretch(number: Value, totals: list[Value]) -> list[Value]:

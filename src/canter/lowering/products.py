@@ -8,7 +8,7 @@ from canter.graph import nodes
 from canter.graph.window import Padding, Window
 from canter.kernels.nest import Axis, Index, at
 from canter.kernels.protocol import Context
-from canter.lowering import columns, halves, sparse, winograd
+from canter.lowering import columns, deferred, halves, sparse, winograd
 from canter.lowering.builder import Builder
 from canter.lowering.feeds import entries_read
 from canter.lowering.layout import Layout
@@ -146,6 +146,8 @@ def _(node: nodes.WeightGradient, b: Builder) -> None:
         return sparse.weight_gradient(b, node)
     if tiles := _tiles(b, node):
         return winograd.weight_gradient(b, node, tiles)
+    if deferred.suits(b, node):
+        return deferred.weight_gradient(b, node)
     change, source = b.layout(node.inputs[0]), node.inputs[1]
     turned = _wants_rows(b, node)
     x = b.rows(source) if turned else b.padded(source, node.of.window.padding)
