@@ -58,7 +58,10 @@ def emit_add(module: Module, dtype: DType, ranks: int, waiting: Waiting) -> None
         size, number = (count - start).at_most(length), seat[0]
         # Two sets of cells take turns, so a rank that is ahead spoils none that is being read.
         cells = k.view(memory + ranks * _SEAT_BYTES, dtype).at(number % 2 * (ranks * length))
-        own, parts = cells.at(rank * length), [cells.at(n * length) for n in range(ranks)]
+        # Cells change hands too: writing to one that this core has just read moves no line.
+        own, *parts = (cells.at((n + number // 2) % ranks * length) for n in (rank, *range(ranks)))
+        addresses = (rank.equals(n).select(piece.address, p.address) for n, p in enumerate(parts))
+        parts = [k.view(address, dtype) for address in addresses]
         for place, width in _vectors(k, size, dtype):
             own.at(place).store(piece.at(place).load(width))
         seat.atomic("add", 1)
