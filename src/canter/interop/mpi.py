@@ -1,8 +1,6 @@
 """Training on the ranks of an MPI communicator."""
 
-import hashlib
 import os
-import pickle
 import re
 import signal
 import sys
@@ -23,7 +21,6 @@ from canter.files.errors import ModelFileError
 from canter.files.state import decode_state, encode_state
 from canter.interop.sums import MPI, Sums
 from canter.layers.normalization import Standardize
-from canter.memory import Array
 from canter.network import Network
 from canter.runtime import cores
 from canter.training.company import ALONE, Company
@@ -149,15 +146,25 @@ class Ranks(Company):
             }
         )
         scalers: list[Any] = [layer for layer in layers if isinstance(layer, Standardize)]
-        own, scales = _encoded(network), [(layer.mean, layer.std) for layer in scalers]
-        if len(set(self.gather(_digest(*own, scales)))) == 1:  # as after an earlier fit
-            return
-        state, statistics = self.from_first(lambda: (own, scales))
-        if self.rank:
-            decode_state(*state, network, "").restore(network, network.optimizer)
-            for layer, (mean, std) in zip(scalers, statistics):
-                if not (np.array_equal(layer.mean, mean) and np.array_equal(layer.std, std)):
-                    layer.mean, layer.std = mean, std
+        self._share_arrays(network)
+        statistics = self.from_first(lambda: [(layer.mean, layer.std) for layer in scalers])
+        for layer, (mean, std) in zip(scalers, statistics):
+            if not (np.array_equal(layer.mean, mean) and np.array_equal(layer.std, std)):
+                layer.mean, layer.std = mean, std
+
+    def _share_arrays(self, network: Network) -> None:
+        """Straight into a rank's own where its counts are the first's, as after an earlier fit."""
+        now = Snapshot.of(network, network.optimizer, list(network.state().values()))
+        record, arrays = encode_state(now, network, "")
+        own = record, [(key, array.shape, array.dtype) for key, array in arrays.items()]
+        record, forms = first = self.from_first(lambda: own)
+        if behind := bool(self.rank) and first != own:
+            arrays = {key: np.empty(shape, dtype) for key, shape, dtype in forms}
+        self.gather(None)
+        for array in arrays.values():
+            self._talk.Bcast(array)
+        if behind:
+            decode_state(record, arrays, network, "").restore(network, network.optimizer)
 
 
 def _share_of_cores(neighbours: Any) -> int:
@@ -168,18 +175,6 @@ def _share_of_cores(neighbours: Any) -> int:
     # That variable is meant for each process, and a container's quota for all of them.
     usable = len(own) if "OMP_NUM_THREADS" in os.environ else cores.available()
     return max(usable // sharing, 1)
-
-
-def _encoded(network: Network) -> tuple[Any, dict[str, Array]]:
-    now = Snapshot.of(network, network.optimizer, list(network.state().values()))
-    return encode_state(now, network, "")
-
-
-def _digest(record: Any, arrays: dict[str, Array], scales: Any) -> bytes:
-    digest = hashlib.sha256(pickle.dumps((record, list(arrays), scales)))
-    for array in arrays.values():
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.digest()
 
 
 def _portable(fact: Any) -> str:

@@ -22,6 +22,8 @@ _PLACE, _ORDER, _SEED, _STEP = Job.PLACE, Job.ORDER, Job.SEED, Job.STEP
 _ROW_OFFSET, _DONE = Job.ROW_OFFSET, int(Job.DONE)
 _SHUFFLED_AHEAD = 1 << 13
 """Short epochs are shuffled many at once, up to this many rows in all."""
+_LONGER_IN_COMPANY = 3
+"""Processes meet between native calls, so they make longer ones."""
 _FEW_STEPS = 128
 """Python adds up this many losses sooner than NumPy does."""
 
@@ -166,7 +168,7 @@ class Arrays(Source):
         place, before = standing.place, standing.partial
         steps, threads = trainer.stretch()
         if self.call.company.join:
-            steps = self._keep_in_step(steps)
+            steps = self._keep_in_step(steps * _LONGER_IN_COMPANY)
         whole = min((place + steps) // self.steps, epochs, self.call.unwatched_epochs())
         if whole:
             steps = whole * self.steps - place
