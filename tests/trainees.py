@@ -28,7 +28,7 @@ def stateful(seed=0, **options):
 def large_head(**options):
     """Its weights outweigh a batch, while its images are worth sharing out."""
     layers = ct.Conv((3, 3), 1, 32, ct.tanh), ct.MeanPool((4, 4)), ct.Flatten()
-    return ct.Network(*layers, ct.Dense(288, 301, ct.tanh), ct.Dense(301, 3), seed=0, **options)
+    return ct.Network(*layers, ct.Dense(288, 461, ct.tanh), ct.Dense(461, 3), seed=0, **options)
 
 
 def line(weight=0.0, dtype=np.float64):

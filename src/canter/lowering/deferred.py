@@ -20,7 +20,11 @@ def suits(b: Builder, node: nodes.WeightGradient) -> bool:
     if node.of.window.kernel or node.of.groups > 1 or halves.pays(b, node.shape):
         return False
     kept = batching.chunks * batching.rows * sum(node.shape)
-    return batching.shards > 1 and batching.shards * math.prod(node.shape) > 2 * kept
+    cached, sums = (
+        b.target.second_cache // b.dtype.itemsize,
+        batching.shards * math.prod(node.shape),
+    )
+    return batching.shards > 1 and sums > 2 * max(kept, cached)
 
 
 def weight_gradient(b: Builder, node: nodes.WeightGradient) -> None:
