@@ -536,3 +536,10 @@ def test_the_html_summary_escapes_names():
     page = ct.Network(ct.Dense(3, 2, hostile)).summary()._repr_html_()
     assert page.startswith("<table>") and "Dense(3 =&gt; 2, &lt;script&gt;&amp;)" in page
     assert "<script>" not in page
+
+
+def test_a_slice_of_layers_cannot_be_assigned():
+    net = ct.Network(ct.Dense(2, 2), ct.relu)
+    with pytest.raises(TypeError, match="one at a time"):
+        net[1:] = [ct.tanh]
+    assert net[1] is ct.relu

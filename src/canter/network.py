@@ -184,6 +184,8 @@ class Network(Chain):
         return index
 
     def __setitem__(self, index: int, layer: Any) -> None:
+        if isinstance(index, slice):
+            raise TypeError("Assign layers one at a time, as in net[0] = layer.")
         layers = list(self.layers)
         layers[self._place(index)] = as_layer(layer)
         self._replace(layers)

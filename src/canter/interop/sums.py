@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -83,4 +83,4 @@ class Sums:
         """The same sum, for Python to call."""
         joining = self.joining(array)
         add = _Function(int(joining.operands[Exchange.ADD]))
-        return lambda: add(address_of(joining.operands))
+        return partial(lambda address, _: add(address), address_of(joining.operands), joining)
