@@ -404,3 +404,11 @@ def test_standardize_further_in_takes_the_statistics_of_what_reaches_it():
     net = ct.Network(ct.exp, ct.Standardize(), ct.Dense(3, 1))
     fit_once(net, X)
     assert_allclose([net[1].mean, net[1].std], [np.exp(X).mean(0), np.exp(X).std(0)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("targets", [1, 3])
+def test_a_merged_batch_is_refused_first_and_leaves_the_optimizer_alone(targets):
+    net, optimizer = ct.Network(ct.Flatten(keep_batch=False), ct.Dense(None, 1)), ct.Adam()
+    with pytest.raises(ValueError, match="cannot be trained on batches"):
+        net.step(np.ones((4, 2, 2)), np.ones((4, targets)), ct.mse, optimizer)
+    assert not optimizer.memory

@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from canter.compiled.data import Data
+from canter.compiled.steps import Step
 from canter.compiled.trainer import Trainer
 from canter.graph.trace import Graph
 from canter.kernels.protocol import Instruction, Job
@@ -43,8 +44,9 @@ def _prepare(
     network = copy.deepcopy(network)
     data, standing = edge.pairs(network, x, y)[0], network.standing
     objective, optimizer = standing.objective_for(loss), standing.optimizer_for(None)
-    step = network.programs().step(network, data, objective, optimizer, bfloat16=bfloat16)
-    trainer = Trainer(step, len(data))
+    trace = network.programs().trace()
+    step = Step(network, trace, data, len(data), objective, optimizer, bfloat16=bfloat16)
+    trainer = Trainer(step)
     run = partial(trainer.step, optimizer, objective, 0, 0, data.arguments())
     return _Subject(step.graph[0], trainer.program, trainer.frame, run)
 

@@ -174,20 +174,7 @@ class Programs:
             del trainers[key]
 
         def make() -> Trainer:
-            return Trainer(
-                self.step(network, data, objective, optimizer, distributed, **options), rows
-            )
+            trace = self.trace(distributed=distributed)
+            return Trainer(Step(network, trace, data, rows, objective, optimizer, **options))
 
         return remembered(trainers, key, make)
-
-    def step(
-        self,
-        network: Layer,
-        data: Data,
-        objective: Objective,
-        optimizer: Optimizer,
-        distributed: bool = False,
-        **options: bool,
-    ) -> Step:
-        trace = self.trace(random=True, batch_statistics=True, distributed=distributed)
-        return Step(network, trace, data, objective, optimizer, **options)

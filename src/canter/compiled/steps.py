@@ -31,15 +31,22 @@ class Step:
         network: Layer,
         trace: Trace,
         data: Data,
+        rows: int,
         objective: Objective,
         optimizer: Optimizer,
         *,
         outputs: bool = False,
         bfloat16: bool = False,
     ) -> None:
+        """For batches of up to `rows`."""
+        trace.random = trace.batch_statistics = True
         self.trace, self.data, self.objective, self.optimizer = trace, data, objective, optimizer
-        self.rule = optimizer.rule()
+        self.rows, self.rule = rows, optimizer.rule()
         with traced(network, data.x.shape[1:], trace, checked=True) as (_, output):
+            if trace.merges_batch and rows > 1:
+                raise ValueError(
+                    "Flatten(keep_batch=False) cannot be trained on batches. Use Flatten()."
+                )
             self.parameters = _trainable(network)
             self.ending, self.shape = last_activation(output)[0], output.shape
             self._total = summed_loss(objective.loss, output, data, objective.scale)
@@ -67,12 +74,7 @@ class Step:
         assignments, count = self.trace.assignments, len(settings.columns)
         return replace(self._forward, loss=loss, assignments=assignments, settings=count), settings
 
-    def compile(self, rows: int) -> tuple[Program, Settings]:
-        """For batches of up to `rows`."""
-        if self.trace.merges_batch and rows > 1:
-            raise ValueError(
-                "Flatten(keep_batch=False) cannot be trained on batches. Use Flatten()."
-            )
+    def compile(self) -> tuple[Program, Settings]:
         arrays = {id(node.array): node.array for node in self._forward.stored()}
         for parameter in self.parameters.values():
             states = self.optimizer.memory[parameter].arrays.values()
@@ -82,9 +84,9 @@ class Step:
         def make() -> tuple[Plan, Settings, list[int]]:
             graph, settings = self.graph
             order = [places[id(node.array)] for node in graph.stored()]
-            return Plan.of(graph, forms, rows), settings, order
+            return Plan.of(graph, forms, self.rows), settings, order
 
-        plan, settings, order = shared((self._recipe(places), *forms.items(), rows), make)
+        plan, settings, order = shared((self._recipe(places), *forms.items(), self.rows), make)
         listed = list(arrays.values())
         return Program(plan, [listed[place] for place in order]), settings
 

@@ -23,10 +23,10 @@ _ROWS, _TABLE, _STEP, _SEED, _DONE = map(int, (Job.ROWS, Job.TABLE, Job.STEP, Jo
 class Trainer:
     """For one network, optimizer, objective and form of data. The network's lock guards it."""
 
-    def __init__(self, step: Step, rows: int) -> None:
+    def __init__(self, step: Step) -> None:
         optimizer, self.rule, self.parameters = step.optimizer, step.rule, step.parameters
         self.ending, self.shape = step.ending, step.shape
-        self.program, self.settings = step.compile(rows)
+        self.program, self.settings = step.compile()
         self.frame = Frame(self.program)
         self.step_seconds = self.program.plan.cycles / 2e9
         self.revision, self._structure = optimizer.revision, self._structure_of(optimizer)
