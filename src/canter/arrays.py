@@ -74,11 +74,13 @@ def _is_real(kind: type) -> bool:
     return hasattr(kind, "__float__") and not issubclass(kind, others)
 
 
-def with_whole_rows(array: Array) -> Array:
+def with_whole_rows(array: Any) -> Any:
     """`array`, or a copy if it lies column by column, as a frame does, and is of modest size.
 
     Shuffled rows of such an array cost a trip to memory for each value.
     """
+    if not isinstance(array, np.ndarray):  # sparse rows lie in one piece
+        return array
     inner = (abs(stride) for stride, size in zip(array.strides[1:], array.shape[1:]) if size > 1)
     scattered = 0 < abs(array.strides[0]) < max(inner, default=0)
     if not scattered or array.nbytes > _MOST_COPIED_BYTES or _is_mapped(array):

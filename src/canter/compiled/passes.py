@@ -36,17 +36,17 @@ class Pass:
 
     graph: Graph
     program: Program
-    dtype: np.dtype[Any]
     rows: int
-    shape: Shape | None
-    """Of one row's output."""
     notes: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def compile(cls, graph: Graph, data: Data, rows: int, **notes: Any) -> "Pass":
-        program = Program.compile(graph, data.forms(), rows)
-        shape = graph.output.shape if graph.output else None
-        return cls(graph, program, graph.dtype, rows, shape, notes)
+        return cls(graph, Program.compile(graph, data.forms(), rows), rows, notes)
+
+    @property
+    def shape(self) -> Shape | None:
+        """Of one row's output."""
+        return self.graph.output.shape if self.graph.output else None
 
     @property
     def stretch(self) -> int:
@@ -66,7 +66,7 @@ class Pass:
     ) -> tuple[Array | None, float]:
         """The outputs and the summed loss. With `whole`, all rows are one batch."""
         if out is None and self.shape is not None:
-            out = np.empty((len(data), *self.shape), self.dtype)
+            out = np.empty((len(data), *self.shape), self.graph.dtype)
         frame, total = self.program.frame(), 0.0
         frame.set(words)
         frame.table[0, 1:] = settings
@@ -80,7 +80,7 @@ class Pass:
             order = 0 if data.subset is None else address_of(data.subset[start:])
             frame.set({Job.ROWS: rows, Job.ORDER: order, Job.ROW_OFFSET: start})
             if frame.run(rows, *arrays) < 0:
-                blame(self.program, data, self.dtype)
+                blame(self.program, data, self.graph.dtype)
             total += frame.table[0, 0]
         frame.words[Job.ORDER] = 0
         self.program.idle.append(frame)
@@ -90,7 +90,7 @@ class Pass:
         """The quickest way to outputs of `shape`, for arrays just like one that has been run."""
         if rows > self.stretch:
             return None
-        program, dtype, empty, idle = self.program, self.dtype, np.empty, self.program.idle
+        program, dtype, empty, idle = self.program, self.graph.dtype, np.empty, self.program.idle
 
         def run(x: Array) -> Array:
             out, frame = empty(shape, dtype), program.frame()

@@ -20,10 +20,8 @@ def suits(b: Builder, node: nodes.WeightGradient) -> bool:
     if node.of.window.kernel or node.of.groups > 1 or halves.pays(b, node.shape):
         return False
     kept = batching.chunks * batching.rows * sum(node.shape)
-    cached, sums = (
-        b.target.second_cache // b.dtype.itemsize,
-        batching.shards * math.prod(node.shape),
-    )
+    sums = batching.shards * math.prod(node.shape)
+    cached = b.target.second_cache // b.dtype.itemsize
     return batching.shards > 1 and sums > 2 * max(kept, cached)
 
 

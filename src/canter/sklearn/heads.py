@@ -80,7 +80,7 @@ class Head:
             return cls(outputs, chosen.link, chosen)
         return cls(outputs, softmax if exclusive else sigmoid, chosen)
 
-    def objective(self, penalty: float | None) -> Objective:
+    def objective(self, penalty: float) -> Objective:
         """scikit-learn's: summed over the outputs, and averaged with each batch's own weights."""
         terms = 1 if is_builtin(self.loss, "cross_entropy") else self.outputs
         chosen = _DEVIANCE if is_builtin(self.loss, "poisson") else self.loss

@@ -37,10 +37,6 @@ class Rows:
             self.X[rows], self.y[rows], None if self.weights is None else self.weights[rows]
         )
 
-    @property
-    def weight(self) -> float:
-        return len(self) if self.weights is None else float(self.weights.sum())
-
     def split(self, share: float, strata: Array | None, random: Any) -> tuple["Rows", "Rows"]:
         """Rows to train on, and `share` of them to validate with."""
         kept, held = train_test_split(
@@ -68,7 +64,6 @@ class Rows:
 
     def arguments(self, network: Network, size: int | None, shuffle: bool) -> dict[str, Any]:
         """For `Network.fit`, to train on these rows in batches of `size`."""
-        scattered = shuffle and not sparse.issparse(self.X)
-        rows = replace(self, X=with_whole_rows(self.X)) if scattered else self
+        rows = replace(self, X=with_whole_rows(self.X)) if shuffle else self
         arrays = dict(zip(["x", "y", "sample_weight"], rows.batch(network)))
         return arrays | {"batch_size": size, "shuffle": shuffle}

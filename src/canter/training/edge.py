@@ -39,9 +39,11 @@ def inputs(
     if not len(network):
         raise ValueError("The network has no layers. Give it some, or use add_layer.")
     layout = layout or network.layout
-    if is_sparse(x) and x.ndim == 2:
-        return SparseRows(x.T if layout == "WHCB" else x), False
-    array = as_array(x.toarray() if is_sparse(x) else x)
+    if is_sparse(x):
+        if x.ndim == 2:
+            return SparseRows(x.T if layout == "WHCB" else x), False
+        x = x.toarray()
+    array = as_array(x)
     if array is not x and (order := column_order(x, columns(network, layout))):
         array = array[..., order]
     if array.ndim > 1:

@@ -6,8 +6,6 @@ from numbers import Real
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from canter.arrays import with_whole_rows
 from canter.compiled.data import Data
 from canter.training import edge, splitting
@@ -77,8 +75,7 @@ def _arrays(call: Call, x: Any, y: Any) -> tuple[Source, Data | None]:
     standing.columns = company.from_first(lambda: standing.columns)
     data = edge.pairs(network, x, y, options.sample_weight)[0]
     shuffled = options.shuffle and (options.batch_size or len(data)) < len(data)
-    # A callback may change x in place.
-    if shuffled and isinstance(data.x, np.ndarray) and not options.callbacks:
+    if shuffled and not options.callbacks:  # a callback may change x in place
         data = replace(data, x=with_whole_rows(data.x))
     if isinstance(options.validation, Real):
         data, held = splitting.split(data, options.validation, objective.loss, standing.seed)

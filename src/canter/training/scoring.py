@@ -71,8 +71,10 @@ def score(
 
 def blame_outputs(network: "Network", data: Data, loss: Loss) -> None:
     """After a loss that was not finite: raise if the cause is an output that it cannot take."""
+    if not loss.need:
+        return
     shape = network.programs().output_shape(network, data.x.shape[1:])
-    for block in data.blocks(np.empty((1, *shape))) if loss.need else ():
+    for block in data.blocks(np.empty((1, *shape))):
         rows = Data(data.x, subset=data.numbers(block))
         outputs = network.programs().forward(network, rows).run(rows)[0]
         assert outputs is not None
